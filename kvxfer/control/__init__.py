@@ -1,0 +1,1 @@
+"""Links between ends: msgpack messages over ZMQ, on one thread."""

@@ -1,0 +1,43 @@
+"""A GPU, made ready for the native threads."""
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+from kvxfer.gpu.driver import attribute, call, context, on_device
+from kvxfer.gpu.nvrtc import compile_cubin
+from kvxfer.native import _core
+
+_ORDERED_FOR_OWNER = 100  # CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+
+
+@cache
+def _kernels(gpu: int) -> tuple[int, int]:
+    major, minor = (attribute(gpu, f"COMPUTE_CAPABILITY_{which}") for which in ("MAJOR", "MINOR"))
+    cubin = compile_cubin(Path(__file__).parents[1] / "native" / "move.cu", 10 * major + minor)
+    with on_device(gpu):
+        module = call("cuModuleLoadData", cubin)
+        move, checksum = (call("cuModuleGetFunction", module, n) for n in (b"move", b"checksum"))
+    return int(move), int(checksum)
+
+
+def open_device(gpu: int) -> _core.Device:
+    """Compile and load the copy kernels, so that no transfer has to."""
+    needs_flush = attribute(gpu, "GPU_DIRECT_RDMA_WRITES_ORDERING") < _ORDERED_FOR_OWNER
+    can_flush = bool(attribute(gpu, "GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS") & 1)
+    return _core.Device(int(context(gpu)), *_kernels(gpu), needs_flush and can_flush)
+
+
+def stream_getter(gpu: int | None) -> Callable[[], int]:
+    """Return a fast way to ask for the calling thread's current stream."""
+    if gpu is None:
+        return int
+
+    def current() -> int:
+        # Work that torch did not queue is taken to be on the default stream.
+        torch = sys.modules.get("torch")
+        return torch._C._cuda_getCurrentRawStream(gpu) if torch else 0
+
+    raw = getattr(getattr(sys.modules.get("torch"), "_C", None), "_cuda_getCurrentRawStream", None)
+    return partial(raw, gpu) if raw else current

@@ -1,0 +1,12 @@
+"""Bounds on what a peer or a caller can ask for. Past one, the refusal is immediate."""
+
+MAX_TOKENS = 1 << 24
+MAX_PEERS = 1000
+MAX_TRANSFERS = 1 << 15  # in flight at one end, unexpected offers included
+MAX_ID_CHARS = 256
+MAX_TAG_BYTES = 1024
+MAX_PAYLOAD_BYTES = 64 << 10
+MAX_MESSAGE_BYTES = 128 << 20  # the block table of MAX_TOKENS in blocks of one, twice
+MAX_QUEUED_MESSAGES = 1 << 17  # to one peer
+MAX_BLOCK_BYTES = 1 << 30  # of one layer
+REMEMBERED = 1 << 16  # ended transfers: their ids, and those not yet fetched by `finished`

@@ -1,0 +1,110 @@
+// The geometry of one copy, shared by the host code and the CUDA kernels.
+#pragma once
+
+#ifdef __CUDACC__
+#define KVXFER_INLINE __device__ __forceinline__
+#else
+#define KVXFER_INLINE inline
+#endif
+
+namespace kvxfer {
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned int;
+
+struct Strides {
+  i64 block, row, head, item;
+};
+
+// How one part of a layer lies on both sides. A row is one token, or a whole opaque block.
+struct Shape {
+  Strides src, dst;
+  u32 heads, items, item_bytes;
+  u32 head_outer;  // the order in which rows and heads are walked, and packed
+
+  KVXFER_INLINE i64 row_bytes() const { return i64(heads) * items * item_bytes; }
+  // Fragments split between items, so checksums use the widest word that an item holds whole.
+  KVXFER_INLINE u32 word_bytes() const { return (item_bytes | 8) & (0u - (item_bytes | 8)); }
+};
+
+// Rows that lie in one block on each side. The columns of the planner's arrays.
+struct Segment {
+  u32 src_block, src_row, dst_block, dst_row, rows;
+  u32 position;  // rows in the segments before this one
+  u32 end;       // it may move once the layer is computed up to this token
+};
+
+// Pool to pool; the source pool to a dense buffer; a dense buffer to the destination pool.
+enum Mode : u32 { kDirect, kPack, kUnpack };
+
+struct Axis {
+  u32 count;
+  i64 src, dst;
+};
+
+// `bytes` contiguous bytes, repeated along three axes.
+struct Box {
+  i64 src, dst, bytes;
+  Axis inner, middle, outer;
+
+  KVXFER_INLINE i64 fragments() const { return i64(inner.count) * middle.count * outer.count; }
+};
+
+KVXFER_INLINE bool absorb(Box& box, Axis& axis) {
+  if (axis.count != 1 && (axis.src != box.bytes || axis.dst != box.bytes)) return false;
+  box.bytes *= axis.count;
+  axis = {1, 0, 0};
+  return true;
+}
+
+KVXFER_INLINE Box make_box(const Shape& shape, const Segment& segment, Mode mode) {
+  const Axis rows{segment.rows, shape.src.row, shape.dst.row};
+  const Axis heads{shape.heads, shape.src.head, shape.dst.head};
+  Box box{segment.src_block * shape.src.block + segment.src_row * shape.src.row,
+          segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row,
+          shape.item_bytes,
+          {shape.items, shape.src.item, shape.dst.item},
+          shape.head_outer ? rows : heads,
+          shape.head_outer ? heads : rows};
+  const i64 dense = segment.position * shape.row_bytes();
+  const i64 middle = box.bytes * shape.items, outer = middle * box.middle.count;
+  if (mode == kPack) {
+    box.dst = dense, box.inner.dst = box.bytes, box.middle.dst = middle, box.outer.dst = outer;
+  } else if (mode == kUnpack) {
+    box.src = dense, box.inner.src = box.bytes, box.middle.src = middle, box.outer.src = outer;
+  }
+  if (absorb(box, box.inner) && absorb(box, box.middle)) absorb(box, box.outer);
+  return box;
+}
+
+// A layer's checksum is the sum of these terms, so any split of the work gives the same one.
+constexpr u64 kKeyStep = 0x9E3779B97F4A7C15ull;
+KVXFER_INLINE u64 word_key(u32 part, u64 index) {
+  return ((u64(part + 1) << 44) + index) * kKeyStep;
+}
+KVXFER_INLINE u64 word_term(u64 word, u64 key) {
+  const u64 keyed = word ^ key;
+  return u64(u32(keyed)) * u32(keyed >> 32) + (word << 32 | word >> 32);
+}
+
+constexpr u32 kMaxParts = 4;
+constexpr u32 kSliceBytes = 4096;  // what one warp moves
+constexpr u32 kWarpsPerBlock = 8;
+constexpr u32 kLaunchWords = 456;
+
+// One kernel launch: layers x segments. It travels as the kernel's argument, so that no
+// descriptor has to be uploaded or kept alive.
+struct Launch {
+  Shape shapes[kMaxParts];
+  u32 slices_before[kMaxParts + 1];
+  u32 parts, segments;
+  Mode mode;
+  u64* sums;                // for checksums, one for each layer
+  u64 words[kLaunchWords];  // the segments, then (source, destination) by layer and part
+
+  static KVXFER_INLINE u32 segment_words(u32 n) { return (n * sizeof(Segment) + 7) / 8; }
+};
+static_assert(sizeof(Launch) <= 4096, "the limit on a kernel's arguments");
+
+}  // namespace kvxfer

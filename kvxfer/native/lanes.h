@@ -1,0 +1,16 @@
+// The lanes that need nothing but memory and sockets.
+#pragma once
+
+#include "channel.h"
+#include "pipe.h"
+
+namespace kvxfer {
+
+// The receiver copies from its mapping of the sender's pool.
+std::unique_ptr<Lane> make_pull_lane();
+// The sender of a pulled transfer only sums its source.
+std::unique_ptr<Lane> make_checksum_lane();
+// Frames and their packed bytes go through a pipe, in the channel's direction.
+std::unique_ptr<Lane> make_stream_lane(const Channel& channel, std::unique_ptr<Pipe> pipe);
+
+}  // namespace kvxfer

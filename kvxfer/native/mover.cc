@@ -1,0 +1,211 @@
+#include "mover.h"
+
+#include <algorithm>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace kvxfer {
+namespace {
+
+constexpr u64 kStreamingPiece = 256 << 10;  // smaller pieces are better left in the cache
+constexpr u32 kSegmentsPerLaunch = 96;
+// Small adjacent blocks are joined, for fewer launches. Not further, as a launch gives every
+// segment the warps that its longest needs.
+constexpr u32 kJoinedBytes = 16 << 10;
+
+// Whether `next` starts at the row after the last of `last`, in every part and on both sides.
+bool continues(const Launch& launch, const Segment& last, const Segment& next) {
+  const auto follows = [](const Strides& strides, i64 blocks, i64 rows) {
+    return blocks * strides.block + rows * strides.row == 0;
+  };
+  return std::all_of(launch.shapes, launch.shapes + launch.parts, [&](const Shape& shape) {
+    return follows(shape.src, i64(next.src_block) - last.src_block,
+                   i64(next.src_row) - last.src_row - last.rows) &&
+           follows(shape.dst, i64(next.dst_block) - last.dst_block,
+                   i64(next.dst_row) - last.dst_row - last.rows);
+  });
+}
+
+#if defined(__x86_64__)
+const bool kHasAvx2 = (__builtin_cpu_init(), __builtin_cpu_supports("avx2"));
+
+// Stores that bypass the cache spare the read of each destination line, which is a third of the
+// memory traffic. memcpy uses them only for copies far larger than a block.
+__attribute__((target("avx2"))) void stream_lines(char* to, const char* from, u64 bytes) {
+  for (u64 at = 0; at < bytes; at += 64) {
+    const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at));
+    const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at + 32));
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), low);
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at + 32), high);
+  }
+}
+#endif
+
+void copy_fragment(u64 src, u64 dst, u64 bytes, [[maybe_unused]] bool streaming) {
+  char* const to = reinterpret_cast<char*>(dst);
+  const char* const from = reinterpret_cast<const char*>(src);
+#if defined(__x86_64__)
+  if (streaming && kHasAvx2 && (dst | bytes) % 64 == 0) return stream_lines(to, from, bytes);
+#endif
+  std::memcpy(to, from, bytes);
+}
+
+// Copies run a few fragments behind the walk, which prefetches: the hardware cannot guess where
+// the next scattered fragment starts.
+void copy_on_host(const Piece& piece, Mode mode, u64 dense) {
+  struct Fragment {
+    u64 src, dst, bytes;
+  };
+  constexpr u64 kAhead = 8;
+  const bool streaming = mode != kPack && piece.frame.bytes >= kStreamingPiece;
+  Fragment queue[kAhead];
+  u64 count = 0;
+  const auto run = [&](const Fragment& f) { copy_fragment(f.src, f.dst, f.bytes, streaming); };
+  walk(piece, mode, dense, [&](u64 src, u64 dst, u64 bytes) {
+    for (u64 at = 0; at < std::min<u64>(bytes, 512); at += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(src + at), 0, 2);
+    }
+    if (count >= kAhead) run(queue[count % kAhead]);
+    queue[count++ % kAhead] = {src, dst, bytes};
+  });
+  for (u64 i = count - std::min(count, kAhead); i < count; ++i) run(queue[i % kAhead]);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+template <typename Word>
+inline u64 sum_of(const char* data, u64 bytes, u64 key) {
+  u64 sum = 0;
+  for (u64 i = 0; i < bytes / sizeof(Word); ++i, key += kKeyStep) {
+    Word word;
+    std::memcpy(&word, data + i * sizeof(Word), sizeof(Word));
+    sum += word_term(word, key);
+  }
+  return sum;
+}
+
+#if defined(__x86_64__)
+// `word_term` for four words of 8 bytes at once, which compilers do not vectorize well.
+__attribute__((target("avx2"))) u64 sum_vectors(const char* data, u64 bytes, u64 key) {
+  const __m256i step = _mm256_set1_epi64x(4 * kKeyStep);
+  __m256i keys = _mm256_setr_epi64x(key, key + kKeyStep, key + 2 * kKeyStep, key + 3 * kKeyStep);
+  __m256i sums = _mm256_setzero_si256();
+  for (u64 at = 0; at < bytes; at += 32, keys = _mm256_add_epi64(keys, step)) {
+    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data + at));
+    const __m256i keyed = words ^ keys;
+    const __m256i products = _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32));
+    sums = _mm256_add_epi64(sums, _mm256_add_epi64(products, _mm256_shuffle_epi32(words, 0xB1)));
+  }
+  return u64(sums[0]) + sums[1] + sums[2] + sums[3];
+}
+#endif
+
+u64 sum_words(const char* data, u64 bytes, u32 word_bytes, u64 key) {
+#if defined(__x86_64__)
+  if (word_bytes == 8 && bytes % 32 == 0 && kHasAvx2) return sum_vectors(data, bytes, key);
+#endif
+  switch (word_bytes) {
+    case 8:
+      return sum_of<u64>(data, bytes, key);
+    case 4:
+      return sum_of<u32>(data, bytes, key);
+    case 2:
+      return sum_of<unsigned short>(data, bytes, key);
+    default:
+      return sum_of<unsigned char>(data, bytes, key);
+  }
+}
+
+}  // namespace
+
+Mover::Mover(Device* device) : device_(device) {
+  if (device_) workspace_ = device_->take_workspace();
+}
+
+Mover::~Mover() {
+  if (device_) device_->give_back(workspace_);
+}
+
+// Calls run(launch, first layer, layers) for as few launches as hold the piece.
+template <typename Run>
+void Mover::for_each_launch(const Piece& piece, Mode mode, u64 dense, Run&& run) {
+  Launch launch;
+  launch.mode = mode;
+  launch.parts = piece.layer(0).planes.size();
+  bases_.clear();
+  for_each_plane(piece, mode, dense, [&](u32, u32 part, const Shape& shape, u64 src, u64 dst) {
+    launch.shapes[part] = shape;
+    bases_.insert(bases_.end(), {src, dst});
+  });
+  const u32 layer_words = 2 * launch.parts;
+  const u32 most_rows = mode == kDirect ? kJoinedBytes / launch.shapes[0].row_bytes() : 0;
+  Segment segments[kSegmentsPerLaunch];
+  for (u32 next = 0; next < piece.frame.segments;) {
+    for (launch.segments = 0; next < piece.frame.segments; ++next) {
+      const Segment& segment = piece.segments[next];
+      Segment* const last = launch.segments ? &segments[launch.segments - 1] : nullptr;
+      if (last && last->rows + segment.rows <= most_rows && continues(launch, *last, segment)) {
+        last->rows += segment.rows;
+      } else if (launch.segments < kSegmentsPerLaunch) {
+        segments[launch.segments++] = segment;
+      } else {
+        break;
+      }
+    }
+    std::memcpy(launch.words, segments, launch.segments * sizeof(Segment));
+    u32 rows = 0;
+    for (u32 i = 0; i < launch.segments; ++i) rows = std::max(rows, segments[i].rows);
+    launch.slices_before[0] = 0;
+    for (u32 part = 0; part < launch.parts; ++part) {
+      const u32 slices = (rows * launch.shapes[part].row_bytes() + kSliceBytes - 1) / kSliceBytes;
+      launch.slices_before[part + 1] = launch.slices_before[part] + slices;
+    }
+    const u32 used = Launch::segment_words(launch.segments);
+    const u32 most = (kLaunchWords - used) / layer_words;
+    for (u32 layer = 0; layer < piece.frame.layers; layer += most) {
+      const u32 layers = std::min(most, piece.frame.layers - layer);
+      std::copy_n(&bases_[layer * layer_words], layers * layer_words, launch.words + used);
+      run(launch, layer, layers);
+    }
+  }
+}
+
+void Mover::start(const Piece& piece, Mode mode, char* dense) {
+  if (!device_) return copy_on_host(piece, mode, u64(dense));
+  for_each_launch(piece, mode, u64(dense), [&](Launch& launch, u32, u32 layers) {
+    device_->move(launch, layers, workspace_.stream);
+  });
+}
+
+void Mover::copy(const Piece& piece, Mode mode, char* dense) {
+  start(piece, mode, dense);
+  if (device_) device_->synchronize(workspace_.stream);
+}
+
+std::vector<u64> Mover::checksum(const Piece& piece, Mode side) {
+  std::vector<u64> sums(piece.frame.layers);
+  if (device_) {
+    for_each_launch(piece, side, 0, [&](Launch& launch, u32 first, u32 layers) {
+      device_->checksum(launch, layers, workspace_);
+      for (u32 i = 0; i < layers; ++i) sums[first + i] += workspace_.host_sums[i];
+    });
+    return sums;
+  }
+  const bool source = side == kPack;
+  for_each_plane(piece, side, 0, [&](u32 layer, u32 part, const Shape& shape, u64 src, u64 dst) {
+    const u32 word = shape.word_bytes();
+    walk_plane(
+        piece, side, shape, source ? src : 0, source ? 0 : dst, [&](u64 from, u64 to, u64 n) {
+          const u64 key = word_key(part, (source ? to : from) >> __builtin_ctz(word));
+          sums[layer] += sum_words(reinterpret_cast<const char*>(source ? from : to), n, word, key);
+        });
+  });
+  return sums;
+}
+
+}  // namespace kvxfer

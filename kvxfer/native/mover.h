@@ -1,0 +1,34 @@
+// Copies and checksums pieces where the pool lives: on the host, or by kernels on its GPU.
+#pragma once
+
+#include "device.h"
+#include "job.h"
+
+namespace kvxfer {
+
+// Belongs to one thread, which must hold a Device::Scope.
+class Mover {
+ public:
+  explicit Mover(Device* device);
+  ~Mover();
+  Mover(const Mover&) = delete;
+
+  Device* device() const { return device_; }
+  Handle stream() const { return workspace_.stream; }
+
+  // `dense` is the packed side's buffer. On a GPU, `start` returns before the copy is done.
+  void start(const Piece& piece, Mode mode, char* dense = nullptr);
+  void copy(const Piece& piece, Mode mode, char* dense = nullptr);
+  // One sum for each layer of the piece: of the source for kPack, of the destination for kUnpack.
+  std::vector<u64> checksum(const Piece& piece, Mode side);
+
+ private:
+  template <typename Run>
+  void for_each_launch(const Piece& piece, Mode mode, u64 dense, Run&& run);
+
+  Device* const device_;
+  Workspace workspace_{};
+  std::vector<u64> bases_;
+};
+
+}  // namespace kvxfer

@@ -1,0 +1,68 @@
+// How native threads tell Python what has ended.
+#pragma once
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+#include <tuple>
+#include <vector>
+
+#include "box.h"
+
+namespace kvxfer {
+
+// Mirrored by `kvxfer.native.Report`.
+enum Report : int {
+  kMoved,     // a job moved all of its bytes
+  kStopped,   // a cancelled job touches the pool no more
+  kRevoked,   // the sender no longer held the source after our last read
+  kBroken,    // a lane lost its peer
+  kViolated,  // the peer broke the protocol
+  kFailed,    // our own device or thread failed
+  kPassed,    // a stream has reached a gate
+};
+
+// Ends a lane. Any other exception is reported as kFailed.
+struct LaneError : std::runtime_error {
+  LaneError(Report report, const std::string& what) : std::runtime_error(what), report(report) {}
+  Report report;
+};
+
+class Outbox {
+ public:
+  using Entry = std::tuple<int, u64, u64, std::string>;  // report, channel, ticket, text
+
+  Outbox() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+    if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
+  }
+  ~Outbox() { close(fd_); }
+  int fd() const { return fd_; }
+
+  void post(Report report, u64 channel, u64 ticket, std::string text = {}) {
+    std::unique_lock lock(mutex_);
+    entries_.emplace_back(report, channel, ticket, std::move(text));
+    if (entries_.size() > 1) return;
+    lock.unlock();
+    eventfd_write(fd_, 1);
+  }
+
+  std::vector<Entry> take() {
+    eventfd_t count;
+    eventfd_read(fd_, &count);
+    std::vector<Entry> taken;
+    std::lock_guard lock(mutex_);
+    taken.swap(entries_);
+    return taken;
+  }
+
+ private:
+  const int fd_;
+  std::mutex mutex_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace kvxfer

@@ -1,0 +1,39 @@
+// The lanes at the two ends of a queue pair.
+#pragma once
+
+#include "channel.h"
+#include "rdma_queue.h"
+
+namespace kvxfer {
+
+// One registered range of a pool. `address` is the one that the route's planes use.
+struct Span {
+  u64 address, bytes;
+  Keyed start;
+};
+
+// Each end of a lane has one registered host buffer of the same layout: a ring of headers for
+// direct pieces, then a ring of slots, each for a packed piece behind its header.
+struct Mailbox {
+  static constexpr u64 kHeaders = QueuePair::kReceiveDepth, kSlots = 4, kHeaderBytes = 256;
+  u64 packed_bytes;
+
+  u64 header(u64 count) const { return count % kHeaders * kHeaderBytes; }
+  u64 slot(u64 count) const { return kHeaders * kHeaderBytes + count % kSlots * slot_bytes(); }
+  u64 slot_bytes() const { return (packed_bytes / kHeaderBytes + 2) * kHeaderBytes; }
+  u64 bytes() const { return slot(0) + kSlots * slot_bytes(); }
+};
+
+// What a sending lane may read and write. Spans are sorted and disjoint.
+struct Reach {
+  std::vector<Span> pool, peer_pool;
+  Keyed mailbox, peer_mailbox;
+  u32 max_write;
+};
+
+// The caller keeps the queue pair, the mailbox and the registrations until the lane has stopped.
+std::unique_ptr<Lane> make_rdma_sending_lane(std::shared_ptr<QueuePair> queue, char* mailbox,
+                                             Reach reach);
+std::unique_ptr<Lane> make_rdma_receiving_lane(std::shared_ptr<QueuePair> queue, char* mailbox);
+
+}  // namespace kvxfer

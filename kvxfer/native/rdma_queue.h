@@ -1,0 +1,87 @@
+// Posting to, and waiting on, one RC queue pair. pyverbs creates and destroys it.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "verbs.h"
+
+namespace kvxfer {
+
+// Registered memory as a NIC addresses it.
+struct Keyed {
+  u64 iova;
+  u32 key;
+
+  Keyed operator+(u64 offset) const { return {iova + offset, key}; }
+};
+
+// How to reach the peer's queue pair.
+struct Path {
+  u32 port, gid_index, mtu, traffic_class, service_level, timeout, psn;
+  bool global, writable;
+  std::array<uint8_t, 16> peer_gid;
+  u32 peer_lid, peer_number, peer_psn;
+};
+
+// One thread at a time uses it, but for `interrupt`. Failures throw LaneError(kBroken).
+class QueuePair {
+ public:
+  static constexpr u32 kSendDepth = 1024, kReceiveDepth = 32;
+
+  // `qp` has those depths, and one completion queue with a channel for both directions.
+  QueuePair(verbs::Qp* qp, const verbs::Library& library, std::shared_ptr<void> owner = nullptr);
+  ~QueuePair();
+  QueuePair(const QueuePair&) = delete;
+
+  static const verbs::Library& loaded_library();  // the libibverbs that pyverbs brought in
+  u32 number() const { return qp_->qp_num; }
+
+  // Not left to pyverbs, which would hold the GIL for a second while a dead peer's address
+  // resolves.
+  void connect(const Path& path);
+  void post_receives(u32 count);
+
+  // Joins a chain, which is posted when it is full or a notice follows.
+  void write(Keyed from, Keyed to, u32 bytes) {
+    if (chained_ == kChain) post();
+    sges_[chained_] = {from.iova, bytes, from.key};
+    chain_[chained_].remote_addr = to.iova;
+    chain_[chained_++].rkey = to.key;
+  }
+  // A write that the peer gets as an arrival, once all earlier ones have landed.
+  void notify(Keyed from, Keyed to, u32 bytes, u32 immediate, bool signaled = false);
+  void send_empty();  // an arrival with nothing in it
+
+  // The next arrival's immediate. Its receive is posted again. Never waits.
+  std::optional<u32> arrival();
+  bool settled();  // whether all that was posted has completed; the last must be signaled
+  // Returns once there may be a completion, or after `limit_ms` unless that is -1.
+  void sleep(int limit_ms = -1);
+  void interrupt();  // makes every `sleep` throw
+
+ private:
+  static constexpr u32 kChain = 64;
+
+  void post(bool signaled = false);
+  bool poll();
+
+  verbs::Qp* const qp_;
+  const verbs::Library& library_;
+  const std::shared_ptr<void> owner_;
+  const int interrupt_fd_;
+  verbs::SendWr chain_[kChain] = {};
+  verbs::Sge sges_[kChain] = {};
+  u32 chained_ = 0;
+  u64 posted_ = 0, signaled_ = 0, completed_ = 0;  // counts of work requests
+  std::deque<u32> arrivals_;
+};
+
+// Two connected queue pairs with no NIC behind them, for benchmarks and tests. `write` stands for
+// the NIC, and returns 0 or a completion's status. Without it, only what `notify` writes is copied.
+using StandInWrite = int (*)(u64 from, u32 local_key, u64 to, u32 remote_key, u32 bytes);
+std::array<std::shared_ptr<QueuePair>, 2> make_stand_ins(StandInWrite write);
+
+}  // namespace kvxfer

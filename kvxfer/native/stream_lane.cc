@@ -1,0 +1,106 @@
+// A frame, once begun, is always completed: with zeros by a sender that was cancelled, into a
+// scratch buffer by a receiver that was. So a cancel costs no other transfer its stream. The zeros
+// are harmless because a cancelled sender never confirms.
+#include <algorithm>
+#include <climits>
+
+#include "lanes.h"
+
+namespace kvxfer {
+namespace {
+
+constexpr size_t kFillerBytes = 64 << 10;
+
+class StreamLane : public Lane {
+ public:
+  StreamLane(const Channel& channel, std::unique_ptr<Pipe> pipe)
+      : pipe_(std::move(pipe)),
+        sending_(channel.tuning().sending),
+        staging_(channel.device(), channel.tuning().packed_bytes),
+        filler_(nullptr, kFillerBytes) {}
+
+ private:
+  void run(Channel& channel, Mover& mover) override {
+    while (!channel.stopping()) sending_ ? send(channel, mover) : receive(channel, mover);
+  }
+
+  void interrupt() override { pipe_->interrupt(); }
+
+  void send(Channel& channel, Mover& mover) {
+    auto piece = channel.wait();
+    if (!piece) return;
+    Frame frame = piece->frame;
+    vectors_.assign({{&frame, sizeof frame}});
+    if (piece->packed) mover.copy(*piece, kPack, staging_.data());
+    describe(*piece);
+    const size_t left = transfer(sizeof frame + frame.bytes, &*piece);
+    if (!left) return channel.finish(*piece, *this, mover);
+    channel.abandon(*piece);
+    const size_t of_frame = left - std::min<size_t>(left, frame.bytes);
+    vectors_.assign({{reinterpret_cast<char*>(&frame + 1) - of_frame, of_frame}});
+    transfer(of_frame, nullptr);
+    fill(left - of_frame);
+  }
+
+  void receive(Channel& channel, Mover& mover) {
+    Frame frame;
+    pipe_->wait_readable();
+    vectors_.assign({{&frame, sizeof frame}});
+    transfer(sizeof frame, nullptr);
+    auto piece = channel.claim(frame);
+    if (!piece) return fill(frame.bytes);
+    piece->packed &= frame.bytes <= staging_.size();
+    if (mover.device() && !piece->packed)
+      throw LaneError(kViolated, "the peer's frame is too long");
+    vectors_.clear();
+    describe(*piece);
+    if (const size_t left = transfer(frame.bytes, &*piece)) {
+      channel.abandon(*piece);
+      return fill(left);
+    }
+    if (piece->packed) mover.copy(*piece, kUnpack, staging_.data());
+    channel.finish(*piece, *this, mover);
+  }
+
+  void describe(const Piece& piece) {
+    if (piece.packed) return vectors_.push_back({staging_.data(), piece.frame.bytes});
+    walk(piece, sending_ ? kPack : kUnpack, 0, [&](u64 src, u64 dst, u64 bytes) {
+      vectors_.push_back({reinterpret_cast<void*>(sending_ ? src : dst), bytes});
+    });
+  }
+
+  // Moves `vectors_`, which hold `left` bytes. Returns what is left if the piece is cancelled.
+  size_t transfer(size_t left, const Piece* piece) {
+    iovec* next = vectors_.data();
+    while (left && !(piece && piece->cancelled())) {
+      const int count = std::min<size_t>(IOV_MAX, vectors_.data() + vectors_.size() - next);
+      size_t moved = sending_ ? pipe_->write(next, count) : pipe_->read(next, count);
+      counters.writes += sending_ && moved;
+      left -= moved;
+      for (; moved && moved >= next->iov_len; ++next) moved -= next->iov_len;
+      if (moved) *next = {static_cast<char*>(next->iov_base) + moved, next->iov_len - moved};
+    }
+    return left;
+  }
+
+  void fill(size_t bytes) {
+    for (size_t step; bytes; bytes -= step) {
+      step = std::min(bytes, kFillerBytes);
+      vectors_.assign({{filler_.data(), step}});
+      transfer(step, nullptr);
+    }
+  }
+
+  const std::unique_ptr<Pipe> pipe_;
+  const bool sending_;
+  Buffer staging_, filler_;
+  std::vector<iovec> vectors_;
+};
+
+}  // namespace
+
+std::unique_ptr<Lane> make_stream_lane(const Channel& channel, std::unique_ptr<Pipe> pipe) {
+  return std::make_unique<StreamLane>(channel, std::move(pipe));
+}
+
+}  // namespace kvxfer

@@ -1,0 +1,1 @@
+"""The data paths. They see addresses and strides, never tensors or models."""

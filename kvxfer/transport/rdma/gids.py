@@ -1,0 +1,52 @@
+"""Pure: which of a port's GIDs to use."""
+
+from collections.abc import Iterable
+from ipaddress import IPv6Address
+from typing import NamedTuple
+
+# Both ends of a queue pair must use the same kind. Best first.
+KINDS = {
+    "InfiniBand": "the port's own GID",
+    "RoCE v2 IPv4": "routable",
+    "RoCE v2 IPv6": "routable, and there is no such IPv4 GID",
+    "RoCE v2 IPv4 link-local": "there is no routable GID",
+    "RoCE v2 IPv6 link-local": "there is no routable GID",
+    "RoCE v1": "there is no RoCE v2 GID",
+}
+
+
+class Gid(NamedTuple):
+    number: int
+    """Its index in the port's table."""
+    address: IPv6Address
+    kind: str
+
+    @property
+    def routable(self) -> bool:
+        return self.kind in tuple(KINDS)[:3]
+
+    def __str__(self) -> str:
+        return f"GID {self.number} ({self.address.ipv4_mapped or self.address}, {self.kind})"
+
+
+def classify(address: IPv6Address, link_layer: str, sysfs_type: str) -> str:
+    if link_layer == "InfiniBand":
+        return "InfiniBand"
+    if "v2" not in sysfs_type:
+        return "RoCE v1"
+    ip = address.ipv4_mapped or address
+    return f"RoCE v2 IPv{ip.version}" + (" link-local" if ip.is_link_local else "")
+
+
+def rank(gids: Iterable[Gid]) -> list[Gid]:
+    """Return the first GID of each kind, best first."""
+    first: dict[str, Gid] = {}
+    for gid in sorted(gids):
+        first.setdefault(gid.kind, gid)
+    return [first[kind] for kind in KINDS if kind in first]
+
+
+def match(ours: Iterable[Gid], theirs: Iterable[Gid]) -> tuple[Gid, Gid] | None:
+    """Return our GID and the peer's of the best kind that both have. The peer finds the same."""
+    by_kind = {gid.kind: gid for gid in rank(theirs)}
+    return next(((gid, by_kind[gid.kind]) for gid in rank(ours) if gid.kind in by_kind), None)

@@ -1,0 +1,43 @@
+"""What a NIC needs to know of a GPU."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kvxfer.errors import SetupError
+from kvxfer.gpu.driver import attribute, call, driver, on_device
+
+
+def bus_id(gpu: int) -> str:
+    """Return the GPU's PCI address as sysfs spells it."""
+    domain, bus, device = (attribute(gpu, f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))
+    return f"{domain:04x}:{bus:02x}:{device:02x}.0"
+
+
+def split_at_allocations(gpu: int, address: int, size: int) -> list[tuple[int, int]]:
+    """Cut a range into (address, size) parts that each lie in one allocation or mapping."""
+    parts, end = [], address + size
+    with on_device(gpu):
+        while address < end:
+            base, length = call("cuMemGetAddressRange", address)
+            stop = min(end, int(base) + length)
+            parts.append((address, stop - address))
+            address = stop
+    return parts
+
+
+@contextmanager
+def export_dmabuf(gpu: int, address: int, size: int) -> Iterator[tuple[int, int]]:
+    """Yield a dma-buf of the pages that hold a range of one allocation, and its offset there."""
+    if not attribute(gpu, "DMA_BUF_SUPPORTED"):
+        raise SetupError("the GPU's driver exports no dma-buf")
+    offset = address % mmap.PAGESIZE
+    length = -(-(offset + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+    kind = driver().CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+    with on_device(gpu):
+        fd = int(call("cuMemGetHandleForAddressRange", address - offset, length, kind, 0))
+    try:
+        yield fd, offset
+    finally:
+        os.close(fd)  # a registration holds a reference of its own

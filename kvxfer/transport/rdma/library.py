@@ -1,0 +1,67 @@
+"""Finding and loading pyverbs, which cannot be a dependency: it must match the host's rdma-core."""
+
+import importlib
+import importlib.util
+import logging
+import sys
+from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
+from pathlib import Path
+from types import SimpleNamespace
+
+from kvxfer.errors import SetupError
+
+_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+_SYSTEM_FOLDERS = ("/usr/lib/python3/dist-packages", f"/usr/lib64/python{_VERSION}/site-packages")
+_NAMES = {
+    "addr": ("AHAttr", "GID", "GlobalRoute"),
+    "base": ("PyverbsCM",),
+    "cq": ("CQ", "CompChannel"),
+    "device": ("Context",),
+    "mr": ("MR", "DmaBufMR"),
+    "pd": ("PD",),
+    "pyverbs_error": ("PyverbsError",),
+    "qp": ("QP", "QPAttr", "QPCap", "QPInitAttr"),
+}
+_FIX = "run `kvxfer install-pyverbs`"
+
+
+def system_package() -> Path | None:
+    """Return the distribution's pyverbs, if it has one that was built for this Python."""
+    for folder in _SYSTEM_FOLDERS:
+        package = Path(folder, "pyverbs")
+        if (package / f"base{EXTENSION_SUFFIXES[0]}").exists():
+            return package
+    return None
+
+
+@cache
+def pyverbs() -> SimpleNamespace:
+    """Return the pyverbs classes that we use, and its `folder`; or raise SetupError."""
+    if importlib.util.find_spec("pyverbs") is None:
+        _adopt_system_package()
+    # Importing it calls `logging.basicConfig`, which does nothing while the root has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        found = {
+            name: getattr(importlib.import_module(f"pyverbs.{module}"), name)
+            for module, names in _NAMES.items()
+            for name in names
+        }
+    except (ImportError, AttributeError) as error:
+        raise SetupError(
+            f"pyverbs does not load ({error}); it must match the host's rdma-core: {_FIX}"
+        ) from None
+    finally:
+        logging.root.removeHandler(placeholder)
+    return SimpleNamespace(**found, folder=sys.modules["pyverbs"].__path__[0])
+
+
+def _adopt_system_package() -> None:
+    """Import that one package, without putting the distribution's others on the path."""
+    package = system_package()
+    spec = PathFinder.find_spec("pyverbs", [str(package.parent)]) if package else None
+    if spec is None:
+        raise SetupError(f"pyverbs is not installed for Python {_VERSION}: {_FIX}")
+    sys.modules["pyverbs"] = importlib.util.module_from_spec(spec)

@@ -1,0 +1,157 @@
+"""Anywhere: several TCP streams, with vectored I/O straight between host pools."""
+
+import asyncio
+import hmac
+import secrets
+import socket
+from functools import partial
+from typing import Any
+
+from kvxfer import checks, forks
+from kvxfer.control.address import family_of, format_address
+from kvxfer.cores import CORES
+from kvxfer.errors import SetupError
+from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
+from kvxfer.transport.stream import build_streams
+from kvxfer.transport.threads import off_thread
+
+_TOKEN_BYTES = 16
+_PATIENCE_SECONDS = 10
+_MAX_STRANGERS = 1024
+
+
+class Tcp(Transport):
+    """Streams go the way that the link was dialed, so one side alone needs open ports."""
+
+    name = "tcp"
+
+    def __init__(self, local: Local) -> None:
+        super().__init__(local)
+        self._invited: dict[bytes, asyncio.Future[socket.socket]] = {}
+        self._strangers: set[asyncio.Task[None]] = set()
+        self._listener: socket.socket | None = None
+        self._accepting = False
+        if (host := local.listen_host) is not None:
+            address = socket.getaddrinfo(host, local.network.data_port)[0][4]
+            try:
+                self._listener = socket.create_server(
+                    address, family=family_of(host), backlog=1024, dualstack_ipv6=host == "::"
+                )
+            except OSError as error:
+                where = format_address(host, local.network.data_port)
+                raise SetupError(f"cannot listen on the data port {where}: {error}") from None
+            self._listener.setblocking(False)
+            forks.close_in_children(self._listener.fileno())
+
+    async def open(self, talk: Talk, channel: Channel) -> None:
+        network = self.local.network
+        ours: dict[str, Any] = {
+            "streams": network.tcp_streams,
+            "default": min(max(CORES // 2, 2), 8),
+        }
+        theirs = await talk.swap(ours)
+        chosen = [side["streams"] for side in (ours, theirs) if side["streams"]]
+        count = checks.integer(
+            "streams", min(chosen or (ours["default"], theirs["default"])), 1, 32
+        )
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                get_streams = self._dial if talk.dialed_host else self._accept
+                streams = await get_streams(talk, channel, count)
+        except TimeoutError:
+            raise Unusable("no stream reached the data port; is it open?") from None
+
+        channel.detail = f"{count} stream{'s' * (count > 1)}"
+        native = build_streams(channel)
+        for stream in streams:
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            limit_ms = min(int(network.peer_timeout * 1000), 2**31 - 1)
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
+            await off_thread(partial(native.add_socket_lane, stream.fileno()))
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+
+    async def _dial(self, talk: Talk, channel: Channel, count: int) -> list[socket.socket]:
+        loop, host = asyncio.get_running_loop(), str(talk.dialed_host)
+        theirs = await talk.swap({})
+        port, streams = checks.integer("port", theirs["port"], 1, 65535), []
+        for index in range(count):
+            token, answer = theirs["tokens"][index]
+            stream = channel.resources.enter_context(socket.socket(family_of(host)))
+            forks.close_in_children(stream.fileno())
+            stream.setblocking(False)
+            try:
+                await loop.sock_connect(stream, (host, port))
+            except OSError as error:
+                where = format_address(host, port)
+                raise Unusable(f"cannot reach the data port {where}: {error}") from None
+            await loop.sock_sendall(stream, token)
+            if not hmac.compare_digest(await _read_token(stream), answer):
+                raise Unusable("something else answered on the data port")
+            streams.append(stream)
+        await talk.swap({})
+        return streams
+
+    async def _accept(self, talk: Talk, channel: Channel, count: int) -> list[socket.socket]:
+        loop = asyncio.get_running_loop()
+        assert self._listener is not None
+        if not self._accepting:
+            self._accepting = True
+            loop.add_reader(self._listener.fileno(), self._on_connection)
+        tokens = [[secrets.token_bytes(_TOKEN_BYTES) for _ in "ab"] for _ in range(count)]
+
+        def welcome(answer: bytes, arrival: asyncio.Future[socket.socket]) -> None:
+            if not arrival.cancelled():
+                channel.resources.enter_context(arrival.result()).send(answer)
+
+        arrivals = [loop.create_future() for _ in tokens]
+        try:
+            for (token, answer), arrival in zip(tokens, arrivals, strict=True):
+                arrival.add_done_callback(partial(welcome, answer))
+                self._invited[token] = arrival
+            await talk.swap({"port": self._listener.getsockname()[1], "tokens": tokens})
+            await talk.swap({})
+            return [arrival.result() for arrival in arrivals]
+        finally:
+            for token, _ in tokens:
+                self._invited.pop(token, None)
+
+    def _on_connection(self) -> None:
+        assert self._listener is not None
+        try:
+            stream = self._listener.accept()[0]
+        except OSError:
+            return
+        if len(self._strangers) >= _MAX_STRANGERS:
+            next(iter(self._strangers)).cancel()
+        task = asyncio.ensure_future(self._identify(stream))
+        self._strangers.add(task)
+        task.add_done_callback(self._strangers.discard)
+
+    async def _identify(self, stream: socket.socket) -> None:
+        """Hand a connection to the channel whose one-time token it shows, or close it."""
+        arrival = None
+        try:
+            forks.close_in_children(stream.fileno())
+            stream.setblocking(False)
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                arrival = self._invited.pop(await _read_token(stream), None)
+        except OSError:
+            pass
+        finally:
+            if arrival is None:
+                stream.close()
+            else:
+                arrival.set_result(stream)
+
+
+async def _read_token(stream: socket.socket) -> bytes:
+    token = b""
+    while len(token) < _TOKEN_BYTES:
+        more = await asyncio.get_running_loop().sock_recv(stream, _TOKEN_BYTES - len(token))
+        if not more:
+            break
+        token += more
+    return token

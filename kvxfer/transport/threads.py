@@ -1,0 +1,22 @@
+"""Slow work, kept off the control thread."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def off_thread(work: Callable[[], T], interrupt: Callable[[], None] | None = None) -> T:
+    """Run `work` on another thread. If cancelled, wait for it, so that clean-up comes after it."""
+    try:
+        future = asyncio.get_running_loop().run_in_executor(None, work)
+    except RuntimeError:  # the interpreter is exiting, and its thread pools take no more work
+        return work()
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        if interrupt:
+            interrupt()
+        await asyncio.gather(future, return_exceptions=True)
+        raise

@@ -1,0 +1,177 @@
+"""Real processes on Soft-RoCE: striping, write counts, dead pairs and a pulled cable."""
+
+import itertools
+import os
+import subprocess
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kvxfer import CacheSpec, KVCache, Network, Sender, SetupError, TransferError
+from kvxfer.errors import REASONS
+from kvxfer.transport.rdma.nic import Nic, VerbsError
+from kvxfer.transport.rdma.ports import Port
+from tests.harness.ends import Cluster, Path, until
+
+pytestmark = pytest.mark.rdma
+BLOCKS_16K = CacheSpec(4, 1, 128, 64, "bfloat16", layout="HND", scales=True)
+BLOCKS_4K = CacheSpec(2, 2, 64, 16, "bfloat16")
+# Soft-RoCE hands a packet for its own address straight back, so only crossed pairs use a cable.
+CROSSED = Network(nics="rxe0,rxe1"), Network(nics="rxe1,rxe0")
+ONE_CABLE = Network(nics="rxe0"), Network(nics="rxe1")
+
+
+@pytest.fixture
+def fabric():
+    if not os.path.exists("/sys/class/net/fabric/brif/port1"):
+        pytest.skip("needs the two devices of scripts/with-softroce")
+    with Cluster(Path("rdma")) as cluster:
+        yield cluster
+
+
+class Ends:
+    def __init__(self, fabric, spec, networks, blocks=32):
+        self.sender = fabric.sender(spec, blocks, network=networks[0])
+        self.receiver = fabric.receiver(spec, blocks, network=networks[1])
+        self.spec, self.blocks, self.seeds = spec, blocks, itertools.count()
+
+    def move(self, *, shuffle=True, midway=lambda: None):
+        """Move the whole pool. Return "ok", with every byte checked, or the reason."""
+        seed, tokens = next(self.seeds), self.blocks * self.spec.block_size
+        order = np.random.default_rng(seed).permutation if shuffle else np.arange
+        id, src, dst = str(seed), order(self.blocks), order(self.blocks)
+        self.sender.fill(src, tokens, seed)
+        self.receiver.expect(id, dst, tokens)
+        self.sender.send(id, self.receiver.address, src, tokens)
+        self.sender.ready(id, [0])
+        midway()
+        self.sender.ready(id, range(1, self.spec.num_layers))
+        outcome = self.receiver.outcome(id)
+        assert (self.sender.outcome(id) == "ok") == (outcome == "ok")
+        assert outcome != "ok" or self.receiver.holds(dst, tokens, seed)
+        return outcome
+
+    def why(self):
+        return self.sender.api("connect", self.receiver.address)["why"]
+
+    def sent_by(self, nic):
+        return self.sender.metric("kvxfer_nic_bytes_total", nic=nic)
+
+    def writes(self):
+        return self.sender.metric("kvxfer_writes_total")
+
+
+@contextmanager
+def cable(harm, repair):
+    """Give a function that harms rxe1's cable. Leaving repairs it."""
+
+    def change(words):
+        subprocess.run(["ip", "link", "set", "port1", *words.split()], check=True)
+
+    try:
+        yield lambda: change(harm)
+    finally:
+        change(repair)
+        until(lambda: Port("rxe1", 1).active)
+
+
+def test_a_transfer_is_striped_and_outlives_a_pulled_cable_which_returns_when_repaired(fabric):
+    ends = Ends(fabric, BLOCKS_16K, CROSSED)
+    assert ends.move() == "ok"
+    shares = ends.sent_by("rxe0"), ends.sent_by("rxe1")
+    assert min(shares) > 0 and sum(shares) == 32 * BLOCKS_16K.block_bytes
+    with cable("down", "up") as pull:
+        outcome = ends.move(midway=pull)
+        assert outcome == "ok" or REASONS[outcome]
+        assert ends.move() == "ok"
+        assert "rxe1" not in ends.why()
+        before = ends.sent_by("rxe1")
+    until(lambda: "rxe1" in ends.why())
+    assert ends.move() == "ok"
+    assert ends.sent_by("rxe1") > before
+
+
+def test_only_pairs_that_pass_the_probe_carry_data(fabric):
+    ends = Ends(fabric, BLOCKS_16K, CROSSED, blocks=8)
+    with cable("nomaster", "master fabric") as drop_packets:
+        drop_packets()
+        assert ends.move() == "ok"
+        why = ends.why()
+    assert "rxe0 to rxe0" in why and "rxe0 to rxe1" not in why and "rxe1 to rxe0" not in why
+
+
+def test_with_no_working_pair_the_error_lists_those_tried(fabric):
+    ends = Ends(fabric, BLOCKS_4K, (Network(nics="rxe0", gid_index=1), Network(nics="rxe1")))
+    with cable("nomaster", "master fabric") as drop_packets:
+        drop_packets()
+        with pytest.raises(TransferError, match=r"^transport: .*Tried rxe0 to rxe1: .*retry"):
+            ends.why()
+    ends.receiver.start("Receiver", BLOCKS_4K, 4, Path("rdma"), network=Network(gid_index=0))
+    with pytest.raises(TransferError, match="rxe0 to rxe1: no kind of GID in common"):
+        ends.why()
+
+
+def test_blocks_of_4_kib_take_few_writes(fabric):
+    ends = Ends(fabric, BLOCKS_4K, ONE_CABLE, blocks=512)
+    assert ends.move(shuffle=False) == "ok"
+    contiguous = ends.writes()
+    assert 0 < contiguous <= 2 * BLOCKS_4K.num_layers
+    assert ends.move() == "ok"
+    assert ends.writes() - contiguous <= 5 * BLOCKS_4K.num_layers
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(4, 2), (2, 8)])
+def test_head_slices_take_at_most_one_write_for_64_kib(fabric, prefill, decode):
+    """The ranks that hold the first heads of one layer of Llama-70B; the others do the same."""
+    spec, blocks, tokens = CacheSpec(1, 8, 128, 16, "bfloat16"), 64, 1024
+    src, dst = (np.random.default_rng(seed).permutation(blocks) for seed in (0, 1))
+
+    def first_ranks(start, size, network):
+        ranks = range(size // min(prefill, decode))
+        return [
+            start(replace(spec, tp_size=size, tp_rank=r), blocks, network=network) for r in ranks
+        ]
+
+    senders = first_ranks(fabric.sender, prefill, ONE_CABLE[0])
+    receivers = first_ranks(fabric.receiver, decode, ONE_CABLE[1])
+    to = [each.address for each in receivers]
+    for sender in senders:
+        sender.fill(src, tokens)
+        sender.send("id", to, src, tokens, timeout=60)
+        sender.ready("id")
+    for receiver in receivers:
+        receiver.expect("id", dst, tokens, timeout=60)
+    assert {end.outcome("id") for end in senders + receivers} == {"ok"}
+    assert all(receiver.holds(dst, tokens) for receiver in receivers)
+    for sender in senders:
+        assert sender.on("id", "nbytes") / sender.metric("kvxfer_writes_total") >= 64 << 10
+
+
+def limit_regions(_, size):
+    Nic.max_region = property(lambda _: size, lambda *_: None)
+
+
+def test_a_pool_in_several_regions_moves_with_every_network_setting(fabric):
+    settings = {"mtu": 2048, "traffic_class": 104, "service_level": 3, "relaxed_ordering": False}
+    networks = [replace(each, gid_index=1, ib_timeout=15, **settings) for each in ONE_CABLE]
+    spec = CacheSpec(1, 1, 112, 64, "bfloat16")
+    ends = Ends(fabric, spec, networks, blocks=128)
+    ends.receiver.run(limit_regions, 1 << 20)
+    ends.receiver.start("Receiver", spec, 128, Path("rdma"), network=networks[1])
+    assert ends.move(shuffle=False) == "ok"
+    assert ends.writes() == 2 + 3  # K and V, cut at the three borders in 3.5 MiB
+    assert "MTU 2048" in ends.why()
+
+
+def test_a_nic_proves_that_it_reads_memory_and_says_what_it_cannot_use(fabric):
+    cache, nic = KVCache.allocate(BLOCKS_4K, 4), Nic(Port("rxe0", 1), Network())
+    nic.prove_readable(cache.memory.addresses[0], 4096, None)
+    with pytest.raises(VerbsError, match="rxe0 cannot register 64 bytes"):
+        nic.prove_readable(4096, 64, None)
+    with pytest.raises(VerbsError, match="not supported"):  # Soft-RoCE has no dma-buf
+        nic.prove_readable(4096, 64, (cache.memory.shared.fd, 0))
+    nic.close()
+    with pytest.raises(SetupError, match="rxe0 has no GID 9"):
+        Sender(cache, "rdma", network=Network(nics="rxe0", gid_index=9))

@@ -1,0 +1,193 @@
+"""One prefill or decode process of the soak. It does as its jobs say, and checks every byte."""
+
+import gc
+import heapq
+import itertools
+import logging
+import os
+import queue
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import kvxfer.life.common
+import kvxfer.receiver
+import kvxfer.sender
+from kvxfer import Network
+from tests.soak.pool import MOST_BLOCKS, POISON, SPEC, Pool, content
+
+WINDOW = 8  # jobs at one worker
+NUM_BLOCKS = WINDOW * MOST_BLOCKS
+# An end remembers this many ids. The real bound would still be filling when the run ends.
+REMEMBERED = 1024
+
+
+class Setup(NamedTuple):
+    sending: bool
+    listen: str
+    transport: str
+    device: str
+    private: bool
+    checksum: bool
+    secret: bytes
+    peer_timeout: float
+    fencing: bool
+
+
+class Job(NamedTuple):
+    """One side of a transfer. Times are seconds from its start."""
+
+    id: str
+    peer: str | None
+    tokens: int
+    skip: int
+    has_payload: bool
+    timeout: float
+    ready_at: list[float]
+    cancel_at: float | None
+
+
+def fail_without_fencing(life, attempt, error, origin=None):
+    """The control: a failed transfer gives its blocks back at once, and stops nothing."""
+    if not attempt.error:
+        attempt.error = error
+        for leg in attempt.legs.values():
+            leg.running = leg.exposed = False
+        life._settle(attempt)
+
+
+class Worker:
+    def __init__(self, pipe, setup):
+        self._pipe, self._sending = pipe, setup.sending
+        self._pool = Pool(NUM_BLOCKS, setup.device, setup.private)
+        self._end = (kvxfer.Sender if setup.sending else kvxfer.Receiver)(
+            self._pool.cache,
+            listen=setup.listen,
+            transport=setup.transport,
+            secret=setup.secret,
+            checksum=setup.checksum,
+            network=Network(peer_timeout=setup.peer_timeout, tcp_streams=2),
+        )
+        self._inbox = queue.SimpleQueue()
+        self._timers, self._order = [], itertools.count()
+        self._live = {}
+
+    def run(self):
+        threading.Thread(target=self._listen, daemon=True).start()
+        self._pipe.send(("up", self._end.address))
+        with self._end:
+            while True:
+                while self._timers and self._timers[0][0] <= time.monotonic():
+                    _, _, action, args = heapq.heappop(self._timers)
+                    action(*args)
+                wait = max(self._timers[0][0] - time.monotonic(), 0) if self._timers else None
+                try:
+                    name, *args = self._inbox.get(timeout=wait)
+                except queue.Empty:
+                    continue
+                if name == "close":
+                    return
+                getattr(self, name)(*args)
+
+    def start(self, job):
+        blocks = self._pool.take(-(-job.tokens // SPEC.block_size))
+        if not (self._pool.read(blocks) == POISON).all():
+            self._pipe.send(("wrong", f"free blocks were written, before {job.id} took them"))
+            self._pool.give_back(blocks)
+            blocks = self._pool.take(len(blocks))
+        if self._sending:
+            self._pool.write(blocks, content(job.id, len(blocks)))
+            transfer = self._end.send(
+                job.id, job.peer, blocks, job.tokens, job.timeout, has_payload=job.has_payload
+            )
+            for layer, seconds in enumerate(job.ready_at):
+                self._after(seconds, transfer.ready, layer)
+            if job.has_payload:
+                self._after(max(job.ready_at), transfer.set_payload, job.id.encode())
+        else:
+            transfer = self._end.expect(
+                job.id, blocks, job.tokens, job.skip, job.timeout, source=job.peer
+            )
+        if job.cancel_at is not None:
+            self._after(job.cancel_at, transfer.cancel)
+        self._live[job.id] = job, blocks, transfer
+        transfer.add_done_callback(lambda _: self._inbox.put(("collect",)))
+
+    def cancel(self, transfer_id):
+        if transfer_id in self._live:
+            self._live[transfer_id][2].cancel()
+
+    def collect(self):
+        for transfer in self._end.finished():
+            job, blocks, _ = self._live.pop(transfer.id)
+            if not (self._sending or transfer.error or self._arrived(job, blocks, transfer)):
+                self._pipe.send(("wrong", f"{job.id} succeeded with wrong bytes"))
+            self._pool.give_back(blocks)
+            error = transfer.error
+            self._pipe.send(("ended", job.id, error.reason if error else "ok", str(error)))
+
+    def connect(self, addresses):
+        for address in addresses:
+            self._end.connect(address, timeout=120)
+        self._pipe.send(("answer", None))
+
+    def open_channels(self):
+        """On links that receivers dialed too, so that two censuses count the same channels."""
+        with self._end._reactor:
+            for peer in self._end._home.peers:
+                peer.channel()
+        self._pipe.send(("answer", None))
+
+    def census(self):
+        """With no job in flight: what this process holds."""
+        gc.collect()
+        if not (self._pool.read(self._pool.free) == POISON).all():
+            self._pipe.send(("wrong", "free blocks were written"))
+        if not self._sending:  # raises if a block is still reserved
+            every_block = range(NUM_BLOCKS), NUM_BLOCKS * SPEC.block_size
+            self._end.expect(f"census-{next(self._order)}", *every_block).cancel()
+            self._end.finished()
+        lines = Path("/proc/self/status").read_text().splitlines()
+        status = dict(line.split()[:2] for line in lines if line.endswith("kB"))
+        names = [task / "comm" for task in Path("/proc/self/task").iterdir()]
+        counts = {
+            "blocks": NUM_BLOCKS - len(self._pool.free),
+            "transfers": len(self._end.status()["transfers"]),
+            "descriptors": len(os.listdir("/proc/self/fd")),
+            "mappings": Path("/proc/self/maps").read_text().count("memfd:kvxfer"),
+            "lanes": sum(_text(name) == "kvxfer-lane\n" for name in names),
+            "memory_kib": int(status.get("RssAnon:") or status["VmRSS:"]),
+        }
+        self._pipe.send(("answer", counts))
+
+    def _arrived(self, job, blocks, transfer):
+        expected = content(job.id, len(blocks)).copy()
+        expected[:, : job.skip] = expected[:, job.tokens :] = POISON
+        payload = job.id.encode() if job.has_payload and job.skip < job.tokens else None
+        return transfer.payload == payload and (self._pool.read(blocks) == expected).all()
+
+    def _after(self, seconds, action, *args):
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), action, args))
+
+    def _listen(self):
+        try:
+            while True:
+                self._inbox.put(self._pipe.recv())
+        except (EOFError, OSError):
+            self._inbox.put(("close",))
+
+
+def _text(path):
+    try:
+        return path.read_text()
+    except OSError:  # the thread has ended
+        return ""
+
+
+def main(pipe, setup):
+    logging.basicConfig(level=logging.ERROR)
+    kvxfer.life.common.REMEMBERED = REMEMBERED
+    if not setup.fencing:
+        kvxfer.life.common.Life.fail = fail_without_fencing
+    Worker(pipe, setup).run()

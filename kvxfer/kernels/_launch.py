@@ -1,0 +1,163 @@
+"""Load the CUDA kernels and launch them on torch's current stream."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvxfer.gpu.nvrtc import compile_cubin
+from kvxfer.kernels._launcher import Launch
+from kvxfer.kernels._operator import Run
+
+SOURCES = Path(__file__).parent / "csrc"
+C_TYPES = {
+    torch.int32: "int",
+    torch.int64: "i64",
+    torch.float32: "float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float8_e4m3fn: "E4M3",
+    torch.float8_e5m2: "E5M2",
+}
+
+
+class Gpu(NamedTuple):
+    arch: int
+    multiprocessors: int
+
+
+class _Kernel(NamedTuple):
+    function: int
+    counter: Any  # the address of its module's `out_of_range`
+
+
+_lock = threading.Lock()
+_kernels: dict[tuple[int, str, tuple[tuple[str, object], ...]], _Kernel] = {}
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major < 8:
+        raise ValueError(f"{device} is a {properties.name}; kernels need compute capability 8.0")
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def index_types(**tensors: Tensor) -> dict[str, object]:
+    """The defines that give each index tensor's C type."""
+    return {f"{name.upper()}_T": C_TYPES[tensor.dtype] for name, tensor in tensors.items()}
+
+
+def vector_length(alignment: int, *views: Tensor) -> int:
+    """The most elements, up to 16 bytes, that one access along each view's last axis can take."""
+    length = 16
+    for view in views:
+        if view.stride(-1) != 1:
+            return 1
+        strides = (s for n, s in zip(view.shape[:-1], view.stride()[:-1], strict=True) if n > 1)
+        length = math.gcd(length, max(1, alignment // view.itemsize), view.shape[-1], *strides)
+    return length
+
+
+def prepare(
+    device: torch.device,
+    name: str,
+    defines: Mapping[str, object],
+    *,
+    blocks: int,
+    threads: int,
+    shared_bytes: int = 0,
+    addresses: Sequence[tuple[int, int]],
+    constants: Sequence[int],
+) -> Run:
+    """Return the `Run` of the kernel `name`, from the file of that name.
+
+    The kernel takes one struct of 8-byte fields: `addresses`, each given as a tensor's place in the
+    call and a byte offset; then the call's floats; then `constants`.
+    """
+    function = _load(device, name, defines, shared_bytes).function
+    context, early_start = int(_primary_context(device.index)), describe(device).arch >= 90
+    geometry = blocks, threads, shared_bytes
+    return Launch(
+        _entry_points(), context, function, *geometry, early_start, addresses, constants
+    ).run
+
+
+def in_order(tensors: int) -> list[tuple[int, int]]:
+    """The `addresses` of a kernel that takes its call's tensors as they are."""
+    return [(i, 0) for i in range(tensors)]
+
+
+def read_counters(device: torch.device, reset: bool) -> int:
+    """Sum the `out_of_range` counters of all kernels loaded on `device`."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    torch.cuda.synchronize(index)
+    total, count = 0, ctypes.c_uint64()
+    with _lock, _context(index):
+        for (loaded_on, *_), kernel in _kernels.items():
+            if loaded_on == index:
+                _call("cuMemcpyDtoH", ctypes.addressof(count), kernel.counter, 8)
+                total += count.value
+                if reset and count.value:
+                    _call("cuMemsetD8", kernel.counter, 0, 8)
+        _call("cuCtxSynchronize")
+    return total
+
+
+def _load(
+    device: torch.device, name: str, defines: Mapping[str, object], shared_bytes: int
+) -> _Kernel:
+    key = device.index, name, tuple(defines.items())
+    with _lock:
+        if key not in _kernels:
+            cubin = compile_cubin(SOURCES / f"{name}.cu", describe(device).arch, defines)
+            with _context(device.index):
+                (module,) = _call("cuModuleLoadData", cubin)
+                (function,) = _call("cuModuleGetFunction", module, name.encode())
+                counter, _ = _call("cuModuleGetGlobal", module, b"out_of_range")
+                attributes = _driver().CUfunction_attribute
+                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call("cuFuncSetAttribute", function, limit, shared_bytes)
+            _kernels[key] = _Kernel(int(function), counter)
+        return _kernels[key]
+
+
+@contextlib.contextmanager
+def _context(index: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent", _primary_context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return _call("cuDevicePrimaryCtxRetain", *_call("cuDeviceGet", index))[0]
+
+
+@functools.cache
+def _entry_points() -> list[int]:
+    library = ctypes.CDLL("libcuda.so.1")
+    names = "cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
+    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
+
+
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _call(function: str, *args: object) -> list[Any]:
+    status, *results = getattr(_driver(), function)(*args)
+    if status:
+        raise RuntimeError(f"{function} failed: {status.name}")
+    return list(results)

@@ -1,0 +1,116 @@
+"""The path of every call: check and plan once for a set of shapes, then only launch."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from kvxfer.kernels import _checks
+from kvxfer.kernels._launcher import signature, use_tensor_type
+
+Run = Callable[[tuple[Tensor, ...], tuple[float, ...]], None]
+"""Does a planned call, given its tensors and its float arguments."""
+
+_PLANS_KEPT = 1024
+
+use_tensor_type(Tensor)
+
+
+class Operator:
+    """One kernel call, whose results go into tensors that the caller passes.
+
+    `planner(*tensors, *options, alignment=)` checks the arguments and returns the `Run` for all
+    calls with those shapes, strides, dtypes, devices and options. It must keep no tensor. Index
+    tensors come first; `alignment` is what the addresses from `data_from` on share, up to 16.
+    The `floats` are no part of a plan, so they may differ from layer to layer at no cost.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        planner: Callable[..., Run],
+        *,
+        data_from: str,
+        writes: Sequence[str],
+        floats: Sequence[str] = (),
+    ) -> None:
+        parameters = inspect.signature(planner).parameters.values()
+        self._names = [p.name for p in parameters if p.annotation is Tensor]
+        self._data_from = self._names.index(data_from)
+        self._planner = planner
+        self._writes = writes
+        self._plans: dict[tuple[bytes | None, tuple[Any, ...]], Run] = {}
+
+        options = [
+            f"{p.annotation.__name__} {p.name}"
+            for p in parameters
+            if p.annotation is not Tensor and p.kind is not p.KEYWORD_ONLY
+        ]
+        self._op = self._register(name, options, floats)
+
+    def __call__(
+        self,
+        tensors: tuple[Tensor, ...],
+        options: tuple[Any, ...] = (),
+        floats: tuple[float, ...] = (),
+    ) -> None:
+        # torch's dispatcher costs more than our launch, so only the compiler goes through it.
+        if is_compiling():
+            self._op(*tensors, *options, *floats)
+        else:
+            self._run(tensors, options, floats)
+
+    def _run(
+        self, tensors: tuple[Tensor, ...], options: tuple[Any, ...], floats: tuple[float, ...]
+    ) -> None:
+        key = signature(tensors, self._data_from), options
+        run = self._plans.get(key)
+        if run is None:
+            run = self._plan(tensors, options)
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            if key[0] is not None:
+                self._plans[key] = run
+        run(tensors, floats)
+
+    def _plan(self, tensors: tuple[Tensor, ...], options: tuple[Any, ...]) -> Run:
+        named = dict(zip(self._names, tensors, strict=True))
+        _checks.same_device(named)
+        for name in self._writes:
+            _checks.writable(name, named[name])
+        alignment = math.gcd(16, *(tensor.data_ptr() for tensor in tensors[self._data_from :]))
+        return self._planner(*tensors, *options, alignment=alignment)
+
+    def _register(self, name: str, options: list[str], floats: Sequence[str]) -> Any:
+        tensors = [
+            f"Tensor(a{i}!) {arg}" if arg in self._writes else f"Tensor {arg}"
+            for i, arg in enumerate(self._names)
+        ]
+        schema = ", ".join([*tensors, *options, *(f"float {arg}" for arg in floats)])
+        first, last = len(tensors), len(tensors) + len(options)
+
+        def run(*args: Any) -> None:
+            self._run(args[:first], args[first:last], args[last:])
+
+        torch.library.custom_op(
+            f"kvxfer::{name}", run, mutates_args=self._writes, schema=f"({schema}) -> ()"
+        )
+        return getattr(torch.ops.kvxfer, name).default
+
+
+def on_cpu(twin: Callable[..., None]) -> Run:
+    """The `Run` that calls `twin(*tensors, *floats)`."""
+
+    def run(tensors: tuple[Tensor, ...], floats: tuple[float, ...]) -> None:
+        with torch.no_grad():
+            twin(*tensors, *floats)
+
+    return run
+
+
+def nothing(*_: object) -> None:
+    """The `Run` of an empty batch."""

@@ -1,0 +1,176 @@
+"""Each kernel in plain torch, for CPU tensors. The arguments have been checked."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvxfer.kernels import _checks
+from kvxfer.kernels._counter import count_on_cpu
+from kvxfer.kernels._views import rows_and_pool, slots, token_major
+
+
+def store(indices: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    parts = rows_and_pool("k", k, k_cache), rows_and_pool("v", v, v_cache)
+    indices = indices.long()
+    live = _keep(indices >= 0, indices < slots(parts[0][1]))
+    for rows, pool in parts:
+        _put(pool, indices[live], rows[live])
+
+
+def append(
+    batch_indices: Tensor,
+    positions: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    _kv_last_page_len: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    layout: str,
+) -> None:
+    k_pool, v_pool = token_major(k_cache, layout), token_major(v_cache, layout)
+    pages, page_size = k_pool.shape[:2]
+    requests, positions = batch_indices.long(), positions.long()
+    start, end = _lookup(kv_indptr, requests), _lookup(kv_indptr, requests + 1)
+    page = _lookup(kv_indices, start + positions // page_size)
+    owned = (start >= 0) & (positions >= 0) & (positions // page_size < end - start)
+    live = _keep(requests >= 0, owned & (page >= 0) & (page < pages))
+    slot = (page * page_size + positions % page_size)[live]
+    _put(k_pool, slot, k[live])
+    _put(v_pool, slot, v[live])
+
+
+def seq_lens(kv_indptr: Tensor, kv_last_page_len: Tensor, out: Tensor, page_size: int) -> None:
+    pages = kv_indptr.diff()
+    out.copy_(torch.where(pages > 0, (pages - 1) * page_size + kv_last_page_len, 0))
+
+
+def positions_from_lengths(
+    append_indptr: Tensor, lengths: Tensor, batches: Tensor, positions: Tensor
+) -> None:
+    token = torch.arange(len(positions))
+    request = torch.searchsorted(append_indptr.long().contiguous(), token, right=True) - 1
+    live = (request >= 0) & (request < len(lengths))
+    position = _lookup(lengths, request) - _lookup(append_indptr, request + 1) + token
+    batches.copy_(torch.where(live, request, -1))
+    positions.copy_(torch.where(live, position, -1))
+
+
+def positions_from_pages(
+    append_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_last_page_len: Tensor,
+    batches: Tensor,
+    positions: Tensor,
+    page_size: int,
+) -> None:
+    lengths = positions.new_empty(len(kv_last_page_len))
+    seq_lens(kv_indptr, kv_last_page_len, lengths, page_size)
+    positions_from_lengths(append_indptr, lengths, batches, positions)
+
+
+def rope(positions: Tensor, cos_sin_cache: Tensor, q: Tensor, k: Tensor, is_neox: bool) -> None:
+    live = _keep(positions >= 0, positions.long() < len(cos_sin_cache))
+    _rotate(live, cos_sin_cache[positions[live]], q, k, is_neox)
+
+
+def rope_store(
+    positions: Tensor,
+    indices: Tensor,
+    cos_sin_cache: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: float | Tensor,
+    v_scale: float | Tensor,
+    is_neox: bool,
+) -> None:
+    k_pool, v_pool = rows_and_pool("k", k, k_cache)[1], rows_and_pool("v", v, v_cache)[1]
+    positions, indices = positions.long(), indices.long()
+    known = (positions >= 0) & (positions < len(cos_sin_cache))
+    live = _keep(indices >= 0, known & (indices < slots(k_pool)))
+    _rotate(live, cos_sin_cache[positions[live]], q, k, is_neox)
+    for rows, pool, scale in (k[live], k_pool, k_scale), (v[live], v_pool, v_scale):
+        if pool.dtype in _checks.FP8:
+            limit = torch.finfo(pool.dtype).max
+            scaled = rows.float() / torch.as_tensor(scale, dtype=torch.float32).reshape(-1, 1)
+            rows = scaled.clamp(-limit, limit).to(pool.dtype)
+        _put(pool, indices[live], rows)
+
+
+def attention(
+    cu_query_lens: Tensor,
+    block_tables: Tensor,
+    context_lens: Tensor,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out: Tensor,
+    scale: float,
+    layout: str,
+) -> None:
+    if layout == "packed":
+        k_pool, v_pool = k_cache.permute(0, 3, 1, 2, 4), v_cache.permute(0, 3, 1, 2)
+    else:
+        k_pool, v_pool = token_major(k_cache, layout), token_major(v_cache, layout)
+    blocks, block_size = v_pool.shape[:2]
+    bounds = cu_query_lens.clamp(0, len(q))
+    fits = (context_lens >= 0) & (context_lens.long() <= block_tables.shape[1] * block_size)
+    count_on_cpu(
+        torch.cat([bounds != cu_query_lens, bounds.diff() < 0, ~fits & (bounds.diff() > 0)])
+    )
+
+    out.zero_()
+    starts, ends, contexts = bounds[:-1].tolist(), bounds[1:].tolist(), context_lens * fits
+    for start, end, context, table in zip(
+        starts, ends, contexts.tolist(), block_tables, strict=True
+    ):
+        start = max(start, end - context)  # earlier queries see no key
+        if start >= end:
+            continue
+        pages = table[: -(-context // block_size)].long()
+        known = (pages >= 0) & (pages < blocks)
+        count_on_cpu(~known)
+        keys, values = (_gather(pool, pages, known)[:context] for pool in (k_pool, v_pool))
+        visible = torch.ones(end - start, context, dtype=torch.bool).tril(context - (end - start))
+        a, b, c = (x.flatten(2).transpose(0, 1)[None].float() for x in (q[start:end], keys, values))
+        result = scaled_dot_product_attention(a, b, c, visible, scale=scale, enable_gqa=True)
+        out[start:end] = result[0].transpose(0, 1)
+
+
+def _keep(wanted: Tensor, in_range: Tensor) -> Tensor:
+    """The rows to write. Those that are wanted but out of range are counted."""
+    count_on_cpu(wanted & ~in_range)
+    return wanted & in_range
+
+
+def _lookup(table: Tensor, at: Tensor) -> Tensor:
+    """`table[at]`, and -1 where there is no such entry."""
+    padded = torch.cat([table.long(), torch.tensor([-1])])
+    return padded[at.clamp(-1, len(table))]
+
+
+def _put(pool: Tensor, slot: Tensor, rows: Tensor) -> None:
+    pool[slot // pool.shape[1], slot % pool.shape[1]] = rows
+
+
+def _gather(pool: Tensor, pages: Tensor, known: Tensor) -> Tensor:
+    if known.all():
+        return pool[pages].flatten(0, 1)
+    gathered = pool.new_zeros(len(pages), *pool.shape[1:])
+    gathered[known] = pool[pages[known]]
+    return gathered.flatten(0, 1)
+
+
+def _rotate(live: Tensor, angles: Tensor, q: Tensor, k: Tensor, is_neox: bool) -> None:
+    width = angles.shape[1]
+    cos, sin = angles.float().unsqueeze(1).chunk(2, dim=2)
+    first = slice(0, width // 2) if is_neox else slice(0, width, 2)
+    second = slice(width // 2, width) if is_neox else slice(1, width, 2)
+    for heads in q, k:
+        x, y = heads[live, :, first].float(), heads[live, :, second].float()
+        heads[live, :, first] = (x * cos - y * sin).to(heads.dtype)
+        heads[live, :, second] = (y * cos + x * sin).to(heads.dtype)

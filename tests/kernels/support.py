@@ -1,0 +1,89 @@
+"""Guarded tensors, and float64 references that share no code with the kernels or their twins."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+
+GUARD = 256
+FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+
+
+class Guarded:
+    """A tensor of NaNs (all bits set) between guard bytes."""
+
+    def __init__(self, shape, dtype, device):
+        size = math.prod(shape) * dtype.itemsize
+        self.bytes = torch.full((size + 2 * GUARD,), 0xFF, dtype=torch.uint8, device=device)
+        self.tensor = self.bytes[GUARD:-GUARD].view(dtype).view(shape)
+
+    def blank(self):
+        """A fresh one like it on the CPU, in which to build what is expected."""
+        return Guarded(self.tensor.shape, self.tensor.dtype, "cpu")
+
+    def __eq__(self, other):
+        return torch.equal(self.bytes.cpu(), other.bytes.cpu())
+
+
+def random(shape, dtype, device):
+    return (4 * torch.randn(shape)).to(dtype).to(device)
+
+
+def ints(values, device, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def indptr(lengths):
+    return [0, *itertools.accumulate(lengths)]
+
+
+def same_bits(a, b):
+    return torch.equal(*(x.cpu().contiguous().view(torch.uint8) for x in (a, b)))
+
+
+def float64(tensor):
+    return tensor.cpu().double().numpy()
+
+
+def assert_rounded(actual, exact, slack=2e-5):
+    """`actual` is `exact`, but for float32 arithmetic and one rounding to its dtype."""
+    rtol = torch.finfo(actual.dtype).eps / 2
+    np.testing.assert_allclose(float64(actual), exact, rtol=rtol, atol=slack, equal_nan=False)
+
+
+def rope_table(positions, rotary_dim, device, dtype=torch.float32):
+    angles = torch.arange(positions)[:, None] * 1e4 ** -torch.linspace(0, 1, rotary_dim // 2)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype).to(device)
+
+
+def rotated(x, table, positions, is_neox):
+    """Rotation as a product of complex numbers."""
+    x, table, half = float64(x).copy(), float64(table), table.shape[1] // 2
+    for token, position in enumerate(positions):
+        for i in range(half):
+            a, b = (i, half + i) if is_neox else (2 * i, 2 * i + 1)
+            z = (x[token, :, a] + 1j * x[token, :, b]) * complex(*table[position, [i, half + i]])
+            x[token, :, a], x[token, :, b] = z.real, z.imag
+    return x
+
+
+def attended(q, k, v, scale):
+    """One request's causal attention, one query at a time. All are [tokens, heads, dim]."""
+    q, k, v = float64(q), float64(k), float64(v)
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    out = np.zeros(q.shape)
+    for i in range(len(q)):
+        seen = len(k) - len(q) + i + 1
+        if seen > 0:
+            scores = np.einsum("hd,thd->th", q[i], k[:seen]) * scale
+            weights = np.exp(scores - scores.max(axis=0))
+            out[i] = np.einsum("th,thd->hd", weights / weights.sum(axis=0), v[:seen])
+    return out
+
+
+def assert_attention(actual, exact):
+    # Tensor cores take the weights in the tensors' dtype, so those are rounded too.
+    eps = torch.finfo(actual.dtype).eps
+    assert_rounded(actual, exact, slack=max(2 * eps, 5e-6))
+    assert np.linalg.norm(float64(actual) - exact) <= max(eps, 2e-6) * np.linalg.norm(exact)

@@ -1,0 +1,107 @@
+"""NVRTC needs no GPU, so every source is compiled wherever the tests run."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvxfer
+from kvxfer.gpu import nvrtc
+
+SOURCES = sorted(Path(kvxfer.__file__).parent.rglob("*.cu"))
+STORE = (
+    "EARLY=1 K_BYTES=16 K_HEADS=8 K_VECTORS=16 K_PAGE_SIZE=16 "
+    "V_BYTES=2 V_HEADS=1 V_VECTORS=3 V_PAGE_SIZE=16 "
+)
+POSITIONS = "APPEND_INDPTR_T=int KV_INDPTR_T=i64 LENGTHS_T=int "
+ROPE = (
+    "EARLY=1 POSITIONS_T=i64 INDICES_T=int TABLE_T=float Q_HEADS=32 KV_HEADS=8 DIM=128 "
+    "ROTARY_DIM=64 VECTOR=8 TABLE_VECTOR=4 PAGE_SIZE=16 ELEMENT_T=BFloat16 "
+)
+ATTENTION = (
+    "CU_QUERY_LENS_T=int BLOCK_TABLES_T=int CONTEXT_LENS_T=i64 KV_HEADS=8 GROUP=4 "
+    "BLOCK_SIZE=16 STAGES=3 WGMMA={hopper} "
+)
+# Between them, the variants of a file take each of its branches. Other files need no defines.
+VARIANTS = {
+    "kernels/csrc/store.cu": [
+        STORE + "APPEND=0 INDICES_T=i64",
+        STORE + "APPEND=1 BATCH_INDICES_T=int POSITIONS_T=int KV_INDICES_T=i64 KV_INDPTR_T=int",
+    ],
+    "kernels/csrc/positions.cu": [
+        POSITIONS + "TOKENS=1 PAGED=0",
+        POSITIONS + "TOKENS=0 PAGED=1",
+    ],
+    "kernels/csrc/rope.cu": [
+        ROPE + "NEOX=1 STORE=0 SCALE_TENSORS=0 CACHE_T=BFloat16",
+        ROPE + "NEOX=0 STORE=1 SCALE_TENSORS=0 CACHE_T=BFloat16",
+        ROPE + "NEOX=1 STORE=1 SCALE_TENSORS=1 CACHE_T=E4M3",
+    ],
+    "kernels/csrc/attention.cu": [
+        ATTENTION + "ELEMENT_T=Half DIM=128 PACKED=0 SPLIT=0",
+        ATTENTION + "ELEMENT_T=BFloat16 DIM=72 PACKED=1 SPLIT=1",
+    ],
+    "kernels/csrc/merge.cu": ["ELEMENT_T=Half DIM=128"],
+    "kernels/csrc/attention_scalar.cu": [ATTENTION + "ELEMENT_T=float DIM=64"],
+}
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100])
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_every_source_compiles(source, arch):
+    name = source.relative_to(Path(kvxfer.__file__).parent).as_posix()
+    for variant in VARIANTS.get(name, [""]):
+        defines = dict(pair.split("=") for pair in variant.format(hopper=int(arch == 90)).split())
+        assert nvrtc.compile_cubin(source, arch, defines).startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "value.h").write_text("constexpr int VALUE = 1;")
+    path = tmp_path / "fill.cu"
+    path.write_text('#include "value.h"\n__global__ void fill(int* p) { *p = VALUE + MORE; }')
+    return path
+
+
+def test_the_second_compilation_comes_from_the_cache(source, monkeypatch):
+    first = nvrtc.compile_cubin(source, 90, {"MORE": 1})
+    monkeypatch.setattr(nvrtc, "_compile", lambda *_: pytest.fail("compiled again"))
+    assert nvrtc.compile_cubin(source, 90, {"MORE": 1}) == first
+
+
+def test_defines_headers_and_architecture_each_give_new_code(source):
+    cubins = {nvrtc.compile_cubin(source, a, {"MORE": n}) for a, n in [(90, 1), (90, 5), (80, 1)]}
+    source.with_name("value.h").write_text("constexpr int VALUE = 70;")
+    assert len(cubins | {nvrtc.compile_cubin(source, 90, {"MORE": 1})}) == 4
+
+
+def test_a_damaged_cache_entry_is_replaced(source):
+    first = nvrtc.compile_cubin(source, 90, {"MORE": 1})
+    (entry,) = (source.parent / "cache/kvxfer").iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:-9])
+    assert nvrtc.compile_cubin(source, 90, {"MORE": 1}) == first
+    assert entry.read_bytes() == whole
+
+
+def test_a_cache_that_cannot_be_written_does_no_harm(source):
+    (source.parent / "cache").write_text("a file where the folder should be")
+    assert nvrtc.compile_cubin(source, 90, {"MORE": 1}).startswith(b"\x7fELF")
+
+
+def test_an_error_quotes_the_compiler(source):
+    with pytest.raises(nvrtc.CompileError, match=r'fill\.cu\(2\).*"MORE" is undefined'):
+        nvrtc.compile_cubin(source, 90)
+
+
+def test_a_missing_nvrtc_says_what_to_install(source, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(nvrtc.CompileError, match="nvidia-cuda-nvrtc"):
+        nvrtc.compile_cubin(source, 90)
+
+
+def test_compiling_does_not_load_torch():
+    code = "import sys, kvxfer.gpu.nvrtc; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(kvxfer.__file__).parents[1])

@@ -1,0 +1,36 @@
+"""`kvxfer bench rdma`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+PATTERNS = ("contiguous", "scattered")
+
+
+def rdma(
+    nic: Annotated[
+        str | None, typer.Option(help="Also measure throughput on this NIC, beside ib_write_bw.")
+    ] = None,
+    iterations: Annotated[int, typer.Option(min=1, help="Timed iterations on the NIC.")] = 20,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure RDMA's CPU time for each fragment of the reference workload; this needs no NIC."""
+    from kvxfer.bench import rdma_cpu, rdma_wire
+    from kvxfer.transport.rdma.ports import choose_ports
+
+    ports = choose_ports([nic], None) if nic else []
+    cpu = [rdma_cpu.measure(pattern, iterations=100) for pattern in PATTERNS]
+    wire = [rdma_wire.measure(port, each, iterations) for port in ports for each in PATTERNS]
+    if as_json:
+        return print(json.dumps({"cpu": cpu, "wire": wire}))
+    for row in cpu:
+        print(
+            "{pattern:10}  NIC excluded: {ns_per_fragment:.0f} ns of CPU a fragment "
+            "({fragments} fragments in {writes} writes)".format(**row)
+        )
+    for row in wire:
+        print(
+            "{pattern:10}  {nic}: {gb_per_s:.3g} GB/s, verified; {ratio:.2f} of ib_write_bw's "
+            "{ib_write_bw_gb_per_s:.3g} GB/s at 16 KiB".format(**row)
+        )

@@ -1,0 +1,66 @@
+"""The commands `decode`, `prefill` and `loopback`."""
+
+from kvxfer.cli import logs
+from kvxfer.cli.options import with_settings
+from kvxfer.daemon.settings import DecodeSettings, LoopbackSettings, PrefillSettings
+
+
+@with_settings
+def decode(settings: DecodeSettings) -> None:
+    """Own a pool, and receive caches from any number of prefill clients until stopped."""
+    logs.configure(settings.log_format, settings.log_level)
+    from kvxfer.cli import report
+    from kvxfer.daemon.decode import Decode
+    from kvxfer.daemon.node import Node
+
+    if settings.socket:
+        return _serve_programs(settings)
+    with Node(settings) as node:
+        node.save_trace()
+        result = Decode(node, settings).run()
+    report.show(result, settings.json)
+    if settings.once:
+        report.judge(result)
+
+
+@with_settings
+def prefill(settings: PrefillSettings) -> None:
+    """Send a workload to a decode daemon, and report how fast it went.
+
+    Geometry that is not given is taken from decode.
+    """
+    logs.configure(settings.log_format, settings.log_level)
+    from kvxfer.cli import report
+    from kvxfer.daemon.node import Node
+    from kvxfer.daemon.prefill import run_prefill
+
+    if settings.socket:
+        return _serve_programs(settings)
+    with Node(settings) as node:
+        node.save_trace()
+        result = run_prefill(node, settings, report.Progress())
+        if node.rank.number == 0:
+            report.show(result, settings.json)
+        node.stop.wait(settings.linger)
+    report.judge(result, settings.min_gb_per_s)
+
+
+@with_settings
+def loopback(settings: LoopbackSettings) -> None:
+    """Run decode and prefill as processes of this host."""
+    logs.configure(settings.log_format, settings.log_level)
+    from kvxfer.cli import report
+    from kvxfer.daemon.loopback import run_loopback
+
+    result = run_loopback(settings, report.Progress())
+    report.show(result, settings.json)
+    report.judge(result, settings.min_gb_per_s)
+
+
+def _serve_programs(settings: DecodeSettings | PrefillSettings) -> None:
+    from kvxfer import service
+    from kvxfer.daemon.node import Node
+
+    with Node(settings) as node:
+        node.save_trace()
+        service.run(node)

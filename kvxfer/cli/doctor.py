@@ -1,0 +1,46 @@
+"""The command `doctor`."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass
+
+import typer
+
+from kvxfer.cli import logs
+from kvxfer.cli.options import with_settings
+from kvxfer.daemon.settings import LinkSettings, OutputSettings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings(OutputSettings, LinkSettings):
+    """Of `kvxfer doctor`, which waits less than a daemon does."""
+
+    to: str | None = setting(None, "Also write to this running decode.", metavar="HOST:PORT")
+    timeout: float = setting(30.0, "Seconds for a test write.", low=0.001)
+    connect_timeout: float = setting(10.0, "Seconds to wait for the peer to answer.", low=0.001)
+
+
+@with_settings
+def doctor(settings: DoctorSettings) -> None:
+    """Check this host's GPUs, NICs and memory, and make a test write on each transport.
+
+    Exits with 1 if a check fails. Hardware that is absent fails only if a setting names it.
+    """
+    # The findings say all that the ends would log.
+    logs.configure(settings.log_format, "debug" if settings.log_level == "debug" else "error")
+    from kvxfer.doctor.checkup import examine
+
+    findings = []
+    for finding in examine(settings, settings.to):
+        findings.append(finding)
+        if not settings.json:
+            print(f"{finding.status:<4}  {finding.name:<16}  {finding.detail}", flush=True)
+            if finding.fix:
+                print(f"{'':<24}fix: {finding.fix}", flush=True)
+    counts = Counter(finding.status for finding in findings)
+    if settings.json:
+        print(json.dumps({"ok": not counts["fail"], "checks": list(map(asdict, findings))}))
+    else:
+        print("\n" + ", ".join(f"{counts[each]} {each}" for each in ("ok", "skip", "warn", "fail")))
+    if counts["fail"]:
+        raise typer.Exit(1)

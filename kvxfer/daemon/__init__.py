@@ -1,0 +1,1 @@
+"""The prefill and decode daemons, and the workloads that they run."""

@@ -1,0 +1,65 @@
+"""Adds up timed iterations into the report."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kvxfer import KVCache
+
+Report = dict[str, Any]
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.iterations, self.bytes, self.seconds = 0, 0, 0.0
+        self._latencies: deque[float] = deque(maxlen=100_000)
+
+    def add(self, nbytes: int, seconds: float) -> None:
+        self.iterations += 1
+        self.bytes += nbytes
+        self.seconds += seconds
+        self._latencies.append(seconds)
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.bytes / self.seconds / 1e9 if self.seconds else 0.0
+
+    def report(self) -> Report:
+        """Latency is that of an iteration; its quantiles are over the last 100,000."""
+        p50, p99 = np.quantile(list(self._latencies) or [0.0], [0.5, 0.99]) * 1e3
+        mean = self.seconds / max(self.iterations, 1) * 1e3
+        return {
+            "iterations": self.iterations,
+            "bytes": self.bytes,
+            "seconds": self.seconds,
+            "gb_per_s": self.gb_per_s,
+            "gib_per_s": self.gb_per_s * 1e9 / 2**30,
+            "latency_ms": {"mean": mean, "p50": float(p50), "p99": float(p99)},
+        }
+
+
+Progress = Callable[[float, Tally], None]
+"""Called between iterations with the share that is done, and with 1 at the end."""
+
+
+def describe(cache: KVCache) -> Report:
+    """The part of the report that says what a pool is."""
+    spec = cache.spec
+    return {
+        "device": cache.device.partition(":")[0],
+        "config": {
+            "num_layers": spec.num_layers,
+            "kv_num_head": spec.num_kv_heads,
+            "head_dim": spec.head_dim,
+            "block_size": spec.block_size,
+            "cache_dtype": spec.dtype,
+            "layout": spec.layout,
+            "scales": spec.scales,
+            "tp": spec.tp_size,
+        },
+        "pool_blocks": cache.num_blocks,
+        "pool_bytes": cache.nbytes,
+        "block_bytes": spec.block_bytes,
+    }

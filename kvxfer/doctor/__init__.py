@@ -1,0 +1,1 @@
+"""Checks of a host, and of its path to a decode daemon. `checkup.examine` runs them all."""

@@ -1,0 +1,59 @@
+"""Every check, in the order in which one depends on another."""
+
+from collections.abc import Iterator
+
+from kvxfer.control.auth import load_keys
+from kvxfer.daemon.ranks import may_use_gpu, rank_addresses
+from kvxfer.daemon.settings import LinkSettings
+from kvxfer.doctor import gpus, memory, nics, writes
+from kvxfer.doctor.findings import Finding
+
+
+def examine(link: LinkSettings, to: str | None = None) -> Iterator[Finding]:
+    """Check this host for these settings, and then its path to the decode at `to`.
+
+    Raises ValueError for a bad setting. It forks, so call it before any thread or CUDA starts.
+    """
+    _refuse_bad_settings(link, to)
+    found, rdma = gpus.survey(link), nics.rdma_wanted(link)
+    on_gpu = list(gpus.check_gpus(found, link))
+    on_nics = [nics.check_pyverbs(rdma), *nics.check_ports(link, rdma)]
+    yield from on_gpu
+    yield from on_nics
+    yield from nics.check_distances(link, found.bus_ids, rdma)
+    yield from gpus.check_gpudirect(found, link, rdma)
+    yield memory.check_memlock(rdma)
+    yield (shared := memory.check_shared_memory(link))
+
+    device = "cpu" if found.chosen is None or found.nvrtc_error else f"cuda:{found.chosen}"
+    obstacles = {
+        "cuda-ipc": "it needs a pool on a GPU" if device == "cpu" else _obstacle(shared),
+        "shm": _obstacle(shared),
+        "rdma": _obstacle(*on_nics) if rdma else "no RDMA port is active",
+        "tcp": "",
+    }
+    devices = {}
+    for transport in obstacles if link.transport == "auto" else [link.transport]:
+        if obstacles[transport]:
+            yield Finding(f"write {transport}", "skip", obstacles[transport])
+            continue
+        where = "cpu" if (transport, link.device) == ("shm", "auto") else device
+        yield writes.write_locally(link, transport, where)
+        devices[transport] = where
+    if to:
+        yield from writes.write_to_decode(link, to, devices)
+
+
+def _refuse_bad_settings(link: LinkSettings, to: str | None) -> None:
+    may_use_gpu(link.device, link.transport)
+    if (link.device, link.transport) == ("cpu", "cuda-ipc"):
+        raise ValueError("--transport cuda-ipc needs a pool on a GPU, not --device cpu")
+    load_keys(link.secret_file)
+    if to:
+        hosts = [host.strip() for host in to.split(",")]
+        rank_addresses(hosts, len(hosts))
+
+
+def _obstacle(*findings: Finding) -> str:
+    failed = [finding.name for finding in findings if finding.status == "fail"]
+    return f"not tried, as {failed[0]} failed" if failed else ""

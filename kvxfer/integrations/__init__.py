@@ -1,0 +1,1 @@
+"""Adapters that plug kvxfer into serving engines."""

@@ -1,0 +1,143 @@
+"""A prefill worker's part: it sends each layer while the next is computed."""
+
+import logging
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry
+
+from kvxfer import Sender, Transfer, TransferError
+from kvxfer.control.address import format_address, parse_address
+from kvxfer.integrations.vllm.layout import Layout
+from kvxfer.integrations.vllm.settings import Settings
+from kvxfer.integrations.vllm.step import Chunk, Step
+
+log = logging.getLogger(__name__)
+
+
+class PrefillWorker:
+    """Call it from the thread, and on the stream, that runs the model."""
+
+    def __init__(
+        self, layout: Layout, settings: Settings, registry: CollectorRegistry, port: int = 0
+    ) -> None:
+        self._layout, self._settings, self._registry = layout, settings, registry
+        self._port = port
+        # None stands for a send that was refused.
+        self._sends: dict[str, tuple[Chunk, Transfer | None]] = {}
+        self._held: set[str] = set()
+        self._computing: list[Transfer] = []
+        self._layers_due: dict[str, int] = {}
+        self.open()
+
+    def open(self) -> None:
+        """Start, or start again on the same port after `close`."""
+        listen = format_address(self._settings.host, self._port)
+        self._sender = Sender(
+            self._layout.cache, listen=listen, registry=self._registry, **self._settings.common
+        )
+        self.address = self._sender.address
+        self._port = self._port or parse_address(self.address)[1]
+
+    def close(self) -> None:
+        self._sender.close()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sends)
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return [transfer for _, transfer in self._sends.values() if transfer is not None]
+
+    def preempt(self, step: Step) -> None:
+        """Returns when the blocks of the step's preempted requests may be overwritten."""
+        for request in step.preempted:
+            chunk, transfer = self._sends.pop(request, (None, None))
+            if chunk is None:
+                continue
+            if transfer is None or not _interrupt(transfer):
+                # It ended by itself, so decode is not going to ask again.
+                self._sender.reject(chunk.ticket.second_id, "the first attempt had ended")
+
+    def begin(self, step: Step) -> None:
+        """Start a step's sends, before its forward pass."""
+        self.end()
+        for request, ticket in step.withdrawn:
+            _, transfer = self._sends.get(request, (None, None))
+            why = "prefill aborted the request, or has nothing for it"
+            self._sender.reject(ticket.second_id, why)
+            if transfer is None:
+                self._sender.reject(ticket.first_id, why)
+            else:
+                transfer.cancel()
+        computed: list[Transfer] = []
+        for chunk in step.chunks:
+            if transfer := self._send(chunk):
+                (computed if chunk.computed else self._computing).append(transfer)
+        if computed:
+            for layer in self._layout.layers.values():
+                self._sender.ready(layer, computed)
+        if self._computing:
+            self._layers_due = dict(self._layout.layers)
+        self._held.update(step.held)
+
+    def save(self, name: str) -> None:
+        """Announce a layer whose writes for this step have all been queued."""
+        if (layer := self._layers_due.pop(name, None)) is not None:
+            self._sender.ready(layer, self._computing)
+
+    def end(self) -> None:
+        """Announce the layers that had no hook: states, indexers, or all of a replayed graph."""
+        for name in list(self._layers_due):
+            self.save(name)
+        self._computing = []
+
+    def finished(self) -> set[str]:
+        """Return each held request once, when its blocks are free."""
+        for ended in self._sender.finished():
+            if ended.error and ended.error.reason not in ("cancelled", "rejected"):
+                log.warning("%s was not sent: %s", ended.id, ended.error)
+        free = set()
+        for request in self._held:
+            _, transfer = self._sends.get(request, (None, None))
+            if transfer is None or transfer.done:
+                self._sends.pop(request, None)
+                free.add(request)
+        self._held -= free
+        return free
+
+    def _send(self, chunk: Chunk) -> Transfer | None:
+        ticket, timeout = chunk.ticket, self._settings.timeout
+        blocks = self._layout.blocks(chunk.tables, ticket.num_tokens)
+        earlier, transfer = self._sends.get(chunk.request, (None, None))
+        try:
+            if earlier is None:
+                transfer = self._sender.send(
+                    ticket.second_id if chunk.second else ticket.first_id,
+                    blocks=blocks,
+                    num_tokens=ticket.num_tokens,
+                    timeout=timeout,
+                    tag=ticket.tag,
+                    upto=chunk.upto,
+                )
+            elif transfer is not None:
+                transfer.renew(timeout)
+                transfer.extend(blocks=blocks, upto=chunk.upto)
+        except ValueError as error:
+            log.warning("cannot send %s: %s", ticket.name, error)
+            if transfer is not None:
+                self._sender.reject(ticket.second_id, str(error))
+                _interrupt(transfer)
+            transfer = None
+        self._sends[chunk.request] = chunk, transfer
+        return transfer
+
+
+def _interrupt(transfer: Transfer) -> bool:
+    """End a transfer now. Returns whether it was this call that ended it."""
+    if transfer.done:
+        return False
+    transfer.cancel()
+    with suppress(TransferError):
+        transfer.wait()
+    return transfer.error is not None and transfer.error.reason == "cancelled"

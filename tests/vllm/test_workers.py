@@ -1,0 +1,318 @@
+"""The workers move caches laid out as vLLM's, over real connections. vLLM is not needed."""
+
+import itertools
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import pytest
+import torch
+from prometheus_client import CollectorRegistry
+
+from kvxfer.bench import vllm_worker
+from kvxfer.bench.vllm_worker import paged_cache
+from kvxfer.integrations.vllm.decode_worker import DecodeWorker
+from kvxfer.integrations.vllm.layout import Format, Layout
+from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
+from kvxfer.integrations.vllm.settings import Settings
+from kvxfer.integrations.vllm.step import Chunk, Load, Step
+
+ORDERS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+LAYERS, TOKENS, HEADS, WIDTH, BLOCKS = 3, 70, 4, 8, 24
+POISON = -1.0
+TICKET = Ticket("xfer/0.0", TOKENS, b"tag")
+NAMES = [f"model.layers.{layer}.attn" for layer in (2, 9, 10)]
+TRUTH = torch.rand(LAYERS, HEADS, 128, WIDTH)
+SETTINGS = Settings(timeout=20)
+
+
+class Rank:
+    """One worker's cache, with one request's blocks in it."""
+
+    def __init__(
+        self, order="LBNHC", *, tp=(1, 0), heads=HEADS, block=16, split=1, stage=NAMES, **fields
+    ):
+        size, rank = tp
+        local = max(1, heads // size)
+        self.heads = slice(rank * heads // size, rank * heads // size + local)
+        self.block, self.split, self.stage = block, split, [NAMES.index(name) for name in stage]
+        shape = (len(stage), BLOCKS * split, local, block // split, WIDTH)
+        self.pool = paged_cache(order, shape, torch.float32, "cpu").fill_(POISON)
+        self.table = (1 + torch.randperm(BLOCKS - 1))[: -(-TOKENS // block)].tolist()
+        form = Format(
+            **{"backend": "FLASH_ATTN", **fields},
+            block_size=block,
+            shape=(local, block, 4 * WIDTH),
+            shards=min(size, heads),
+        )
+        tensors = dict(zip(stage, self.pool, strict=True))
+        self.layout = Layout(
+            dict.fromkeys(NAMES, form), tensors, BLOCKS, model="m", tp_size=size, tp_rank=rank
+        )
+
+    def write(self, pool, tokens):
+        for token in tokens:
+            block, row = divmod(token, self.block)
+            part, row = divmod(row, self.block // self.split)
+            values = TRUTH[self.stage, self.heads, token]
+            pool[:, self.table[block] * self.split + part, :, row] = values
+
+    def compute(self, tokens=range(TOKENS)):
+        self.write(self.pool, tokens)
+
+    def holds_exactly(self, tokens):
+        self.write(expected := torch.full_like(self.pool, POISON), tokens)
+        return torch.equal(self.pool, expected)
+
+    def chunk(self, upto=TOKENS, **fields):
+        return Chunk("p", TICKET, [self.table[: -(-upto // self.block)]], upto, **fields)
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as stack:
+
+        def start(kind, layout, settings=SETTINGS):
+            return stack.enter_context(closing(kind(layout, settings, CollectorRegistry())))
+
+        yield start
+
+
+@pytest.fixture
+def pair(start):
+    source, target = Rank(), Rank()
+    prefill, decode = start(PrefillWorker, source.layout), start(DecodeWorker, target.layout)
+    return source, prefill, target, decode, Load("d", TICKET, [target.table], 0, [prefill.address])
+
+
+def forward(worker, **step):
+    worker.preempt(Step(**step))
+    worker.begin(Step(**step))
+    for name in (NAMES[1], NAMES[1], "a.layer.that.shares.a.cache"):
+        worker.save(name)
+    worker.end()
+
+
+def poll(worker, others=()):
+    """What a worker next reports."""
+    deadline = time.monotonic() + 15
+    while not any(report := worker.finished()):
+        assert not any(any(other.finished()) for other in others)
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+    return report
+
+
+ARRIVED, FAILED = ({"d"}, set()), ({"d"}, {"d"})
+
+
+def move(start, sources, targets, skip=0, uptos=(32, 64, TOKENS)):
+    """Return each decode worker's report."""
+    prefills = [start(PrefillWorker, source.layout) for source in sources]
+    decodes = [start(DecodeWorker, target.layout) for target in targets]
+    addresses = [prefill.address for prefill in prefills]
+    for target, decode in zip(targets, decodes, strict=True):
+        decode.begin(Step(loads=[Load("d", TICKET, [target.table], skip, addresses)]))
+    for low, upto in itertools.pairwise((0, *uptos)):
+        for source, prefill in zip(sources, prefills, strict=True):
+            source.compute(range(low, upto))
+            forward(prefill, chunks=[source.chunk(upto)])
+    reports = list(map(poll, decodes))
+    for prefill in prefills if FAILED not in reports else ():
+        assert not prefill.finished(), "vLLM has not finished the request"
+        forward(prefill, held=["p"])
+        assert poll(prefill) == {"p"} and not prefill.finished() and not prefill.busy
+    return reports
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [*zip(ORDERS, ORDERS, strict=True), *itertools.pairwise(ORDERS)]
+)
+def test_any_layout_feeds_any_other_token_for_token(start, ours, theirs):
+    target = Rank(theirs, block=32, backend="FLASHINFER")
+    assert move(start, [Rank(ours)], [target], skip=32) == [ARRIVED]
+    assert target.holds_exactly(range(32, TOKENS))
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTN", "CPU_ATTN"])
+@pytest.mark.parametrize(("heads", "ours", "theirs"), [(4, 2, 1), (4, 1, 4), (2, 4, 1), (1, 2, 4)])
+def test_tensor_parallel_sizes_may_differ(start, backend, heads, ours, theirs):
+    sources, targets = (
+        [Rank("LBHNC", tp=(size, rank), heads=heads, backend=backend) for rank in range(size)]
+        for size in (ours, theirs)
+    )
+    assert move(start, sources, targets) == [ARRIVED] * theirs
+    assert all(target.holds_exactly(range(TOKENS)) for target in targets)
+
+
+def test_pipeline_stages_may_differ(start):
+    targets = [Rank(stage=NAMES[:2]), Rank(stage=NAMES[2:])]
+    assert move(start, [Rank(stage=NAMES[:1]), Rank(stage=NAMES[1:])], targets) == [ARRIVED] * 2
+    assert all(target.holds_exactly(range(TOKENS)) for target in targets)
+
+
+@pytest.mark.parametrize(("backend", "split"), [("FLASHINFER", 1), ("NEW", 4)])
+def test_blocks_that_a_back_end_splits_are_found(start, backend, split):
+    source = Rank("LBHNC", block=32, split=4, backend=backend)
+    target = Rank("LBHNC", block=32, split=split, backend=backend)
+    assert move(start, [source], [target]) == [ARRIVED]
+    assert target.holds_exactly(range(TOKENS))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_an_unknown_back_end_moves_as_whole_blocks(start, order):
+    source, target = Rank(order, backend="NEW"), Rank(order, backend="NEW")
+    source.compute(range(80))
+    assert move(start, [source], [target]) == [ARRIVED]
+    assert target.holds_exactly(range(80))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"backend": "NEW"}, {"backend": "OTHER"}),
+        ({"backend": "NEW"}, {"backend": "NEW", "order": "LBHNC"}),
+        ({"backend": "NEW"}, {"backend": "NEW", "block": 32}),
+        ({"backend": "NEW"}, {"backend": "NEW", "tp": (2, 0)}),
+        ({"backend": "CPU_ATTN", "order": "LBHNC"}, {"order": "LBHNC"}),
+        ({"packing": "NVFP4"}, {"packing": "NVFP4", "block": 32}),
+    ],
+)
+def test_blocks_that_might_mean_something_else_are_refused(start, ours, theirs):
+    target = Rank(**theirs)
+    assert move(start, [Rank(**ours)], [target]) == [FAILED]
+    assert target.holds_exactly([])
+
+
+def test_groups_that_overlay_one_pool_each_move_their_own_blocks(start):
+    """Full attention in split blocks, a window, Mamba's state, and compressed rows with padding."""
+    full = Format(backend="FLASHINFER", block_size=16, shape=(2, 16, 8))
+    formats = {
+        "0.attn": full,
+        "1.attn": replace(full, table=1, window=20),
+        "2.mixer": Format(backend="GDN", block_size=16, shape=(1, 1, 200), table=2, state=True),
+        "3.attn": Format(backend="NEW", block_size=64, shape=(1, 2, 100), padding=56, table=3),
+    }
+
+    def lay_out(pages):
+        tensors = {
+            "0.attn": pages.view(2 * BLOCKS, 2, 8, 8),
+            "1.attn": pages.view(BLOCKS, 2, 16, 8),
+            "2.mixer": pages[:, None, None, :200].view(torch.int8),
+            "3.attn": pages[:, None, :200].unflatten(2, (2, 100)),
+        }
+        return Layout(formats, tensors, BLOCKS, model="m")
+
+    ours = torch.randint(1, 256, (BLOCKS, 256), dtype=torch.uint8)
+    theirs, expected = torch.zeros_like(ours), torch.zeros_like(ours)
+    prefill, decode = start(PrefillWorker, lay_out(ours)), start(DecodeWorker, lay_out(theirs))
+    sent = [[1, 2, 3, 4, 5], [0, 0, 0, 6, 7], [0, 0, 0, 8, 9, 10], [11, 12]]
+    wanted = [[23, 21, 19, 17, 15], [0, 0, 0, 13, 11], [0, 0, 0, 0, 9, 7], [5, 3]]
+    decode.begin(Step(loads=[Load("d", TICKET, wanted, 0, [prefill.address])]))
+    forward(prefill, chunks=[Chunk("p", TICKET, [[1, 2], [14, 15], [0, 16], [11]], 32)])
+    forward(prefill, chunks=[Chunk("p", TICKET, sent, TOKENS)])
+    assert poll(decode) == ARRIVED
+
+    expected[[23, 21, 19, 17, 15, 5, 3]] = ours[[1, 2, 3, 4, 5, 11, 12]]
+    expected[9, :200] = ours[9, :200]
+    rows, all_rows = expected.view(BLOCKS, 2, 16, 8), ours.view(BLOCKS, 2, 16, 8)
+    rows[13, :, 2:], rows[11, :, :6] = all_rows[6, :, 2:], all_rows[7, :, :6]
+    assert torch.equal(theirs, expected)
+
+
+@pytest.mark.parametrize("decode_comes", ["first", "last"])
+def test_a_preempted_request_is_sent_again_from_its_new_blocks(pair, decode_comes):
+    source, prefill, target, decode, load = pair
+    if decode_comes == "first":
+        decode.begin(Step(loads=[load]))
+    source.compute()
+    forward(prefill, chunks=[source.chunk(32)])
+    forward(prefill, preempted=["p"])
+    source.pool.fill_(7)
+    source.table.reverse()
+    source.compute()
+    forward(prefill, chunks=[source.chunk(second=True, computed=True)], held=["p"])
+    if decode_comes == "last":
+        decode.begin(Step(loads=[load]))
+    assert poll(decode) == ARRIVED and poll(prefill) == {"p"}
+    assert target.holds_exactly(range(TOKENS))
+
+
+def test_a_request_preempted_after_its_cache_arrived_is_not_held(pair):
+    source, prefill, _, decode, load = pair
+    decode.begin(Step(loads=[load]))
+    forward(prefill, chunks=[source.chunk()])
+    assert poll(decode) == ARRIVED
+    prefill.transfers[0].wait(15)
+    forward(prefill, preempted=["p"])
+    forward(prefill, chunks=[source.chunk(second=True, computed=True)], held=["p"])
+    assert poll(prefill) == {"p"}
+
+
+@pytest.mark.parametrize("after", ["nothing", "a chunk", "a preemption"])
+def test_an_abort_at_prefill_fails_the_load_at_once(pair, after):
+    source, prefill, _, decode, load = pair
+    decode.begin(Step(loads=[load]))
+    if after != "nothing":
+        forward(prefill, chunks=[source.chunk(32)])
+    if after == "a preemption":
+        forward(prefill, preempted=["p"])
+    forward(prefill, withdrawn=[("p", TICKET)], held=["p"])
+    assert poll(decode) == FAILED and poll(prefill) == {"p"}
+
+
+@pytest.mark.parametrize("second", [False, True])
+@pytest.mark.parametrize("loading", [False, True])
+def test_an_abort_at_decode_frees_prefill_at_once(pair, loading, second):
+    source, prefill, _, decode, load = pair
+    decode.begin(Step(loads=[load] * loading, declined=[(TICKET, load.sources)]))
+    forward(prefill, chunks=[source.chunk(32, second=second)], held=["p"])
+    assert poll(prefill) == {"p"}
+    assert not loading or poll(decode) == FAILED
+
+
+def test_a_full_prefix_hit_frees_prefill_and_is_not_reported(pair):
+    source, prefill, target, decode, load = pair
+    forward(prefill, chunks=[source.chunk()], held=["p"])
+    decode.begin(Step(loads=[load._replace(request=None, skip=TOKENS)]))
+    assert poll(prefill, [decode]) == {"p"}
+    assert target.holds_exactly([])
+
+
+def test_blocks_that_nobody_asks_for_are_freed_after_the_timeout(start):
+    source = Rank()
+    prefill = start(PrefillWorker, source.layout, Settings(timeout=0.2))
+    forward(prefill, chunks=[source.chunk()], held=["p"])
+    assert poll(prefill) == {"p"}
+
+
+def test_the_null_block_is_never_written(pair):
+    *_, target, decode, load = pair
+    decode.begin(Step(loads=[load._replace(tables=[[0, *target.table[1:]]])]))
+    assert poll(decode) == FAILED
+
+
+def test_workers_serve_again_at_the_same_address_after_sleep(pair):
+    source, prefill, target, decode, load = pair
+    prefill.close()
+    decode.close()
+    forward(prefill, withdrawn=[("other", Ticket("other", 1, b""))])
+    decode.begin(Step(declined=[(Ticket("other", 1, b""), load.sources)]))
+    prefill.open()
+    decode.open()
+    source.compute()
+    decode.begin(Step(loads=[load]))
+    forward(prefill, chunks=[source.chunk()])
+    assert poll(decode) == ARRIVED and target.holds_exactly(range(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("device", "transport"),
+    [("cpu", "shm"), pytest.param("cuda", "cuda-ipc", marks=pytest.mark.gpu)],
+)
+def test_caches_as_gpu_back_ends_make_them_move_between_processes(device, transport):
+    flags = ["--device", device, "--shrink", "16", "--warmups", "0", "--iterations", "2"]
+    results = vllm_worker.measure(vllm_worker.parse(flags))
+    found = {name: (result["transport"], result["verified"]) for name, result in results}
+    assert found == dict.fromkeys(vllm_worker.CASES, (transport, True))

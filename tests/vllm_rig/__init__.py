@@ -1,0 +1,1 @@
+"""Real vLLM engines and the real router, on a CPU. `install` builds their environment."""

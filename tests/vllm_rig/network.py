@@ -1,0 +1,23 @@
+"""A network namespace with only loopback, for the calling thread and all that it starts."""
+
+import ctypes
+import os
+import subprocess
+from contextlib import contextmanager
+
+CLONE_NEWNET = 0x40000000
+
+
+@contextmanager
+def only_loopback():
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open("/proc/thread-self/ns/net") as outside:
+        if libc.unshare(CLONE_NEWNET):
+            why = os.strerror(ctypes.get_errno())
+            raise OSError(f"no network namespace ({why}): run as root, or under `unshare -rn`")
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield
+        finally:
+            if libc.setns(outside.fileno(), CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), "cannot leave the network namespace")

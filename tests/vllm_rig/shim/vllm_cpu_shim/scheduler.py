@@ -1,0 +1,16 @@
+import os
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+
+class StallingScheduler(Scheduler):
+    """vLLM's own, but while the file $STALL_FILE exists no request gets past its first chunk.
+
+    The engine keeps stepping, so it still takes aborts and calls its connector.
+    """
+
+    def schedule(self, *args, **kwargs):
+        if os.path.exists(os.environ["STALL_FILE"]):
+            for request in self.running:
+                request.next_decode_eligible_step = self.current_step + 2  # after this step
+        return super().schedule(*args, **kwargs)

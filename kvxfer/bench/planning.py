@@ -1,0 +1,46 @@
+"""The time that planning one long request takes."""
+
+import statistics
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kvxfer.blocks import read_tables
+from kvxfer.memory import Memory, dense_placement
+from kvxfer.native import _core
+from kvxfer.network import Network
+from kvxfer.plan import count_segments, plan
+from kvxfer.route import Route
+from kvxfer.spec import CacheSpec
+from kvxfer.transport.base import Channel, Local
+
+_REPEATS = 21
+
+
+def measure(tokens: int, layers: int) -> dict[str, Any]:
+    """From two scattered lists of blocks to a job that lanes can run: TP 4 to 2, block 16 to 24."""
+    spec, rng = CacheSpec(layers, 8, 128, 16, "bfloat16", tp_size=4), np.random.default_rng(0)
+    pools = [
+        dense_placement(each, tokens // 8, on_gpu=False)
+        for each in (spec, replace(spec, block_size=24, layout="HND", tp_size=2))
+    ]
+    route, blocks = Route(*pools), [rng.permutation(tokens // 8).tolist() for _ in pools]
+    blocks = [table[: -(-tokens // size)] for table, size in zip(blocks, (16, 24), strict=True)]
+    # No byte of a pool is touched, so addresses are enough.
+    memory = Memory(route.dst, (1 << 40,), None, None)
+    local = Local(memory, Network(), _core.Outbox(), None, None, None, False)
+    native = Channel(0, local, route, False).build(peer_addresses=(2 << 40,), direct_bytes=1 << 20)
+    (share,), spent = route.shares, []
+    for ticket in range(_REPEATS):
+        start = time.perf_counter()
+        src, dst = (
+            read_tables(pool, table, tokens, 0, tokens)[""]
+            for pool, table in zip(pools, blocks, strict=True)
+        )
+        job = native.start(ticket, [count_segments(share, range(tokens))], 0, 0, -1)
+        native.append(job, 0, plan(share, range(tokens), src, dst, 0, tokens))
+        spent.append(time.perf_counter() - start)
+        native.cancel(ticket)
+    return {"tokens": tokens, "layers": layers, "ms": statistics.median(spent) * 1e3}

@@ -1,0 +1,188 @@
+"""kvxfer's ends in a benchmark, driven through the public API."""
+
+import gc
+import itertools
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from prometheus_client import CollectorRegistry
+
+from kvxfer import CacheSpec, KVCache, Offer, Receiver, Sender, Transfer
+from kvxfer.bench.transfer.engine import Engine
+from kvxfer.bench.transfer.side import Place, Side, timed
+from kvxfer.control.address import format_address, parse_address
+from kvxfer.daemon.pattern import drop_noise
+from kvxfer.daemon.synthetic import timed_send
+
+
+class Own(Side):
+    def __init__(self, place: Place, checksum: bool = False) -> None:
+        super().__init__(place)
+        self._options = place.link.end_options()
+        self._options["checksum"] |= checksum
+        self._timeout = place.link.timeout
+        self._attempts = itertools.count()  # both ends count alike, to name each attempt
+        self._end: Any = None
+        self._expected: list[Transfer] = []
+
+    def allocate(self, spec: CacheSpec, num_blocks: int) -> KVCache:
+        self.close()
+        return KVCache.allocate(spec, num_blocks, self.device)
+
+    def start(self, **options: Any) -> Any:
+        options |= self._options | {"registry": CollectorRegistry()}
+        if self.place.sending:
+            self._end = Sender(self.cache, **options)
+            return None
+        self._end = Receiver(self.cache, format_address(self.place.bind, 0), **options)
+        return format_address(self.place.host, parse_address(self._end.address)[1])
+
+    def connect(self, destination: str) -> dict[str, Any]:
+        self._to = destination
+        peer = self._end.connect(destination, self.place.link.connect_timeout)
+        about = {"via": peer["transport"], "why": peer["why"], "device": self.device}
+        return about | {"modes": ["streamed"]}
+
+    def aim(self, tables: list[bytes], mode: str) -> None:
+        self._mode = mode
+
+    def expect(self) -> None:
+        self._settle()
+        self._expected = [
+            self._end.expect(id, table, self.num_tokens, timeout=self._timeout)
+            for id, table in self._attempt().items()
+        ]
+
+    def send(self) -> list[float]:
+        tables = self._attempt()
+        batches = (
+            [dict([each]) for each in tables.items()] if self._mode == "one by one" else [tables]
+        )
+        return [
+            timed_send(self._end, self._to, batch, self.num_tokens, self._timeout)[0]
+            for batch in batches
+        ]
+
+    def check(self) -> str | None:
+        self._settle()
+        return super().check()
+
+    def nic_bytes(self) -> dict[str, int]:
+        return dict(self._end.status()["peers"][0]["nics"])
+
+    def ready_seconds(self, busy: bool) -> list[float]:
+        """Send, and return what each call of `ready` cost, behind a long kernel if `busy`."""
+        transfers = self._begin()
+        if busy:
+            Engine(self.device, "kernel", 0.02).layer()
+        spent = [timed(self._end.ready, layer, transfers) for layer in self.cache.spec.held_layers]
+        for transfer in transfers:
+            transfer.wait()
+        return spent
+
+    def footprint(self, seconds: float) -> list[float]:
+        """Return the MiB of private memory, which pools are not, and the CPU share while idle."""
+        drop_noise()
+        gc.collect()
+        status = dict(
+            line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
+        )
+        before = time.process_time()
+        time.sleep(seconds)
+        return [int(status["RssAnon"].split()[0]) / 1024, (time.process_time() - before) / seconds]
+
+    def build_engine(self, work: str, layer_seconds: float) -> None:
+        self._engine = Engine(self.device, work, layer_seconds)
+
+    def prefill(self, sending: bool) -> list[float]:
+        """Run the engine's loop. Return its seconds, and those from its end to the last ack."""
+        start = time.perf_counter()
+        transfers = self._begin() if sending else []
+        for layer in self.cache.spec.held_layers:
+            self._engine.layer()
+            if sending:
+                self._end.ready(layer, transfers)
+        self._engine.finish()
+        computed = time.perf_counter()
+        for transfer in transfers:
+            transfer.wait()
+        return [computed - start, time.perf_counter() - computed]
+
+    def close(self) -> None:
+        if self._end:
+            self._end.close()
+
+    def _attempt(self) -> dict[str, Any]:
+        self._end.finished()
+        gc.freeze()  # as the daemons do, or a full collection walks all of torch
+        number = next(self._attempts)
+        return {f"{id}-{number}": table for id, table in self.tables.items()}
+
+    def _begin(self) -> list[Transfer]:
+        return [
+            self._end.send(id, self._to, table, self.num_tokens, self._timeout)
+            for id, table in self._attempt().items()
+        ]
+
+    def _settle(self) -> None:
+        for transfer in self._expected:
+            transfer.wait()
+
+
+class Crowd(Own):
+    """Many sources, each repeating a one-block request, and a destination that takes all offers."""
+
+    def start(self, **options: Any) -> Any:
+        if self.place.sending:
+            return super().start()
+        self.pattern.poison(np.arange(self.cache.num_blocks))
+        self._free = deque(range(self.cache.num_blocks))
+        self._holds: dict[int, str] = {}
+        self._received = 0
+        return super().start(on_offer=self._take)
+
+    def flood(self, seconds: float, depth: int) -> None:
+        """Keep `depth` requests in flight."""
+        ((name, table),) = self.tables.items()
+        flying: deque[Transfer] = deque()
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            if len(flying) == depth:
+                flying.popleft().wait()
+                self._end.finished()
+            id = f"{name}-{next(self._attempts)}"
+            flying.append(self._end.send(id, self._to, table, self.num_tokens, self._timeout))
+            flying[-1].ready(0)
+        for transfer in flying:
+            transfer.wait()
+
+    def count(self, after: float, seconds: float) -> float:
+        """Return the requests a second that arrive in a window which opens `after` seconds."""
+        gc.freeze()
+        time.sleep(after)
+        before, start = self._received, time.perf_counter()
+        while time.perf_counter() - start < seconds:
+            time.sleep(0.02)
+            self._end.finished()
+        return (self._received - before) / (time.perf_counter() - start)
+
+    def check(self) -> str | None:
+        """Check the last request that each block received."""
+        self._end.drain(self._timeout)
+        tokens, holds = self.cache.spec.block_size, list(self._holds.items())
+        found = (self.pattern.check(id.rpartition("-")[0], [block], tokens) for block, id in holds)
+        return next(filter(None, found), None) if holds else "nothing arrived"
+
+    def _take(self, offer: Offer) -> None:
+        block = self._free.popleft()
+
+        def done(transfer: Transfer) -> None:
+            self._holds[block] = transfer.id
+            self._received += not transfer.error
+            self._free.append(block)
+
+        transfer = self._end.expect(offer.id, [block], offer.num_tokens, timeout=self._timeout)
+        transfer.add_done_callback(done)

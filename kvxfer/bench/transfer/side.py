@@ -1,0 +1,93 @@
+"""What every library's end has in a benchmark: a pool, its block tables, and checked data."""
+
+import time
+from typing import Any, NamedTuple
+
+from kvxfer import CacheSpec, KVCache
+from kvxfer.daemon.allocator import BlockAllocator, Table
+from kvxfer.daemon.pattern import Pattern
+from kvxfer.daemon.ranks import pick_device
+from kvxfer.daemon.settings import LinkSettings
+from kvxfer.spec import spec_from_dict
+
+
+class Place(NamedTuple):
+    """Where an end runs."""
+
+    sending: bool
+    link: LinkSettings
+    bind: str
+    """The address that the destination listens on."""
+    host: str
+    """The address at which the source reaches it."""
+
+
+class Side:
+    """One end. Its methods are called from another process, with data that msgpack can carry.
+
+    The order is `open` at both ends, `connect` at the source, `prepare` at both, `aim` at the
+    source, then any number of `expect` and `send`, and `check` at the destination.
+    """
+
+    cache: KVCache
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.device = pick_device(place.link.device, place.link.transport)
+        self.tables: dict[str, Table] = {}
+        self.num_tokens = 0
+
+    def open(self, spec: dict[str, Any], num_blocks: int) -> Any:
+        """Make a pool in place of the last, and return what the source's `connect` needs."""
+        self.cache = self.allocate(spec_from_dict(spec), num_blocks)
+        self.pattern = Pattern(self.cache)
+        return self.start()
+
+    def prepare(self, name: str, requests: int, blocks: int, pattern: str) -> list[bytes]:
+        """Draw fresh tables, and fill them at the source or poison them at the destination."""
+        tables = BlockAllocator(self.cache.num_blocks).take([blocks] * requests, pattern) or []
+        self.tables = {f"{name}.{number}": table for number, table in enumerate(tables)}
+        self.num_tokens = blocks * self.cache.spec.block_size
+        for id, table in self.tables.items():
+            if self.place.sending:
+                self.pattern.fill(id, table, self.num_tokens)
+            else:
+                self.pattern.poison(table)
+        return [table.tobytes() for table in tables]
+
+    def check(self) -> str | None:
+        """Say what is wrong at the destination, if anything."""
+        found = (self.pattern.check(*each, self.num_tokens) for each in self.tables.items())
+        return next(filter(None, found), None)
+
+    def allocate(self, spec: CacheSpec, num_blocks: int) -> KVCache:
+        raise NotImplementedError
+
+    def start(self) -> Any:
+        raise NotImplementedError
+
+    def connect(self, destination: Any) -> dict[str, Any]:
+        """Return `via`, the path that the bytes take, the `device`, and the `modes` of `aim`."""
+        raise NotImplementedError
+
+    def aim(self, tables: list[bytes], mode: str) -> None:
+        """Do, untimed, what can be done once the destination's tables are known."""
+
+    def expect(self) -> None:
+        """Get ready for one `send`."""
+
+    def send(self) -> list[float]:
+        """Move all requests, and return the seconds: each one's in the mode `one by one`."""
+        raise NotImplementedError
+
+    def nic_bytes(self) -> dict[str, int]:
+        return {}
+
+    def close(self) -> None:
+        pass
+
+
+def timed(work: Any, *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start

@@ -12,8 +12,6 @@ from kvxfer.kernels._launch import C_TYPES, in_order, index_types, prepare, vect
 from kvxfer.kernels._operator import Operator, Run, nothing, on_cpu
 from kvxfer.kernels._views import rows_and_pool, slots
 
-TUNE: dict[str, int] = {}
-
 
 def rope(
     q: Tensor, k: Tensor, cos_sin_cache: Tensor, positions: Tensor, is_neox: bool = True
@@ -166,7 +164,7 @@ def _launch(
     q, k, last = views[0], views[1], views[-1]
     (tokens, q_heads, dim), kv_heads, rotary_dim = q.shape, k.shape[1], table.shape[1]
     store = "indices" in indexes
-    length = math.gcd(vector_length(alignment, *views), rotary_dim // 2, TUNE.get("length", 16))
+    length = math.gcd(vector_length(alignment, *views), rotary_dim // 2)
     work = tokens * (q_heads + kv_heads * (2 if store else 1))
     work *= -(-(dim if store else rotary_dim) // (2 * length))
     if work == 0:
@@ -183,15 +181,13 @@ def _launch(
         "VECTOR": length,
         "TABLE_VECTOR": math.gcd(vector_length(alignment, table), length),
         "STORE": store,
-        "EARLY": 1,
         "SCALE_TENSORS": bool(scales),
         "PAGE_SIZE": last.shape[1] if store else 1,
     }
     constants = [scale.stride(0) if scale.numel() > 1 else 0 for scale in scales]
     constants += [index.stride(0) for index in indexes.values()]
     constants += [stride for view in (table, *views) for stride in view.stride()]
-    threads = TUNE.get("threads", 128 if store else 64)
-    defines |= {k: v for k, v in TUNE.items() if k.isupper()}
+    threads = 128 if store else 64
     return prepare(
         q.device,
         "rope",

@@ -11,7 +11,7 @@ from kvxfer.kernels._launch import in_order, index_types, prepare, vector_length
 from kvxfer.kernels._operator import Operator, Run, nothing, on_cpu
 from kvxfer.kernels._views import rows_and_pool, slots, token_major
 
-TUNE: dict[str, int] = {}
+_THREADS = 128
 
 
 def store_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, indices: Tensor) -> None:
@@ -220,7 +220,7 @@ def _copy(
     With `v_offset`, the call has one cache tensor, and V's pool starts that many bytes into it:
     slicing it at each call would cost more than the launch.
     """
-    defines = index_types(**indexes) | {"APPEND": bool(limits), "EARLY": bool(limits)}
+    defines = index_types(**indexes) | {"APPEND": bool(limits)}
     constants = [*(index.stride(0) for index in indexes.values()), *limits]
     constants += [len(rows[0]), slots(pools[0])]
     per_row = 0
@@ -243,14 +243,12 @@ def _copy(
     addresses = in_order(len(indexes) + 4)
     if v_offset is not None:
         addresses[-1] = len(addresses) - 2, v_offset
-    threads = TUNE.get("threads", 128)
-    defines |= {k: v for k, v in TUNE.items() if k.isupper()}
     return prepare(
         rows[0].device,
         "store",
         defines,
-        blocks=-(-work // threads),
-        threads=threads,
+        blocks=-(-work // _THREADS),
+        threads=_THREADS,
         addresses=addresses,
         constants=constants,
     )

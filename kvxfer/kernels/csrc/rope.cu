@@ -130,11 +130,10 @@ extern "C" __global__ void rope(const Params p) {
   // The position seldom comes from the kernel just before. Guessing it lets all loads go at once.
   const POSITIONS_T* position_at = p.positions + token * p.positions_stride;
   const bool turns = rotary && !is_v;
-  if (EARLY) let_next_kernel_start();
+  let_next_kernel_start();
   const i64 guess = *position_at;
   const bool guessed = turns && within(guess, p.known_positions);
   wait_for_previous_kernel();
-  if (!EARLY) let_next_kernel_start();
   Angles angles;
   if (guessed) angles.read(p, guess, first);
   const i64 position = *position_at;

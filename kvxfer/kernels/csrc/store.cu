@@ -103,27 +103,21 @@ extern "C" __global__ void store(const Params p) {
   Piece<V_BYTES, V_HEADS, V_VECTORS, V_PAGE_SIZE> v;
   k.locate(p.k, p.k_pool, p.k_strides, token, vector);
   v.locate(p.v, p.v_pool, p.v_strides, token, vector);
-#if APPEND && !NO_GUESS
+#if APPEND
   // The tables seldom come from the kernel just before, so walk them while that one ends.
   Path path(p, token);
-  if (EARLY) let_next_kernel_start();
+  let_next_kernel_start();
   i64 slot = path.walk(p);
   wait_for_previous_kernel();
-  if (!EARLY) let_next_kernel_start();
   k.read();
   v.read();
   if (!within(slot, p.slots) || !path.unchanged()) slot = path.walk(p);
 #else
-  if (EARLY) let_next_kernel_start();
   wait_for_previous_kernel();
-  if (!EARLY) let_next_kernel_start();
+  let_next_kernel_start();
   k.read();
   v.read();
-#if APPEND
-  const i64 slot = Path(p, token).walk(p);
-#else
   const i64 slot = p.indices[token * p.indices_stride];
-#endif
 #endif
   if (within(slot, p.slots)) {
     k.write(p.k_strides, slot);

@@ -32,7 +32,7 @@ from kvxfer.native import Report, _core
 from kvxfer.network import Network
 from kvxfer.peer import Home, Peer
 from kvxfer.route import Route
-from kvxfer.transfer import Transfer, wait_for_all
+from kvxfer.transfer import Transfer, take_all, wait_for_all
 from kvxfer.transport.base import Local
 from kvxfer.transport.board import Board
 from kvxfer.transport.choice import Transports
@@ -126,13 +126,7 @@ class Endpoint(ABC, Generic[A]):
 
     def finished(self) -> list[Transfer]:
         """Return, without blocking, each transfer that has ended since the last call."""
-        ended = []
-        while self._finished:
-            try:
-                ended.append(self._finished.popleft())
-            except IndexError:  # another thread took it
-                break
-        return ended
+        return take_all(self._finished)
 
     def connect(self, address: str, timeout: float = 30) -> dict[str, Any]:
         """Open a link now, not in the first transfer, and return its entry of `status()`.

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
@@ -174,6 +175,17 @@ def leases_of(transfers: Iterable[Transfer]) -> list[_core.Lease | None]:
         return [transfer._lease for transfer in transfers]
     except (TypeError, AttributeError):
         raise ValueError(f"transfers must be a list of Transfers, not {transfers!r:.80}") from None
+
+
+def take_all(finished: deque[Transfer]) -> list[Transfer]:
+    """Empty a queue that other threads may be adding to, or emptying too."""
+    ended = []
+    while finished:
+        try:
+            ended.append(finished.popleft())
+        except IndexError:  # another thread took it
+            break
+    return ended
 
 
 def wait_for_all(transfers: Iterable[Transfer], seconds: float) -> bool:

@@ -18,7 +18,7 @@ from kvxfer.sender import check_send
 from kvxfer.service import unix
 from kvxfer.service.attachment import Attachment
 from kvxfer.service.pool import map_host, map_pool
-from kvxfer.transfer import Offer, Transfer, leases_of, wait_for_all
+from kvxfer.transfer import Offer, Transfer, leases_of, take_all, wait_for_all
 
 _STARTUP_SECONDS = 120  # a daemon has its socket before it has torch and its pool
 
@@ -145,11 +145,7 @@ class Client:
 
     def finished(self) -> list[Transfer]:
         """Return, without blocking, each of this client's transfers that has ended, once."""
-        ended = []
-        with suppress(IndexError):
-            while True:
-                ended.append(self._attachment.finished.popleft())
-        return ended
+        return take_all(self._attachment.finished)
 
     def connect(self, address: str, timeout: float = 30) -> dict[str, Any]:
         """Have the daemon open a link now, and return its entry of `status()`."""

@@ -40,6 +40,10 @@ class SetupError(RuntimeError):
     """This host lacks something that was asked for. The message says what, and how to get it."""
 
 
+FAILURES = (ValueError, SetupError, TransferError, OSError, MemoryError)
+"""What a command reports in one line. Any other exception is a bug."""
+
+
 def rejection(transfer_id: str, why: str) -> TransferError:
     reason = f": {printable(why)}" if why else ""
     return TransferError("rejected", f"{transfer_id!r} was rejected{reason}")

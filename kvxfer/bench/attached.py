@@ -25,7 +25,7 @@ import kvxfer
 from kvxfer.daemon.allocator import BlockAllocator, Table
 from kvxfer.daemon.pattern import Pattern
 from kvxfer.daemon.ranks import pick_device
-from kvxfer.daemon.settings import REFERENCE
+from kvxfer.daemon.settings import PATTERNS, REFERENCE
 from kvxfer.daemon.synthetic import timed_send
 from kvxfer.network import TRANSPORTS
 
@@ -213,7 +213,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m kvxfer.bench.attached", description=__doc__)
     parser.add_argument("--transport", default="auto", choices=TRANSPORTS)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--pattern", default="scattered", choices=("contiguous", "scattered"))
+    parser.add_argument("--pattern", default="scattered", choices=PATTERNS)
     parser.add_argument("--blocks-per-transfer", type=_count, default=64)
     parser.add_argument("--warmup-iters", type=_count, default=5)
     parser.add_argument("--benchmark-iters", type=_count, default=20)

@@ -20,7 +20,7 @@ from kvxfer.bench.transfer.experiments import reference_workload
 from kvxfer.bench.transfer.pair import Pair, Row, microseconds
 from kvxfer.bench.transfer.side import Place, Side, timed
 from kvxfer.control.address import parse_address
-from kvxfer.daemon.settings import LinkSettings
+from kvxfer.daemon.settings import PATTERNS, LinkSettings
 from kvxfer.integrations.fastdeploy.communicator import RDMACommunicator
 from kvxfer.memory import Memory, dense_placement
 from kvxfer.network import TRANSPORTS
@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m kvxfer.bench.fastdeploy", description=__doc__)
     parser.add_argument("--transport", default="auto", choices=TRANSPORTS)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--pattern", default="scattered", choices=("contiguous", "scattered"))
+    parser.add_argument("--pattern", default="scattered", choices=PATTERNS)
     parser.add_argument("--warmup-iters", type=int, default=2)
     parser.add_argument("--benchmark-iters", type=int, default=10)
     parser.add_argument("--json", action="store_true")

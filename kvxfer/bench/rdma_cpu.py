@@ -7,26 +7,25 @@ from typing import Any
 import numpy as np
 
 from kvxfer.bench.rdma_rig import Rig
+from kvxfer.daemon.settings import REFERENCE
 from kvxfer.memory import Memory, dense_placement
 from kvxfer.plan import Table
-from kvxfer.spec import CacheSpec
 
-SPEC = CacheSpec(61, 1, 128, 64, "bfloat16", layout="HND", scales=True)
 REQUESTS, BLOCKS, POOL_BLOCKS = 4, 64, 2000
-FRAGMENTS = SPEC.num_layers * REQUESTS * BLOCKS * 4  # K, V and their scales
+FRAGMENTS = REFERENCE.num_layers * REQUESTS * BLOCKS * 4  # K, V and their scales
 
 
 def measure(pattern: str, iterations: int) -> dict[str, Any]:
     """Return medians. The time is the whole process's: planning, and the lanes of both ends."""
     # No byte of a pool is touched, so addresses are enough.
-    placement = dense_placement(SPEC, POOL_BLOCKS, on_gpu=False)
+    placement = dense_placement(REFERENCE, POOL_BLOCKS, on_gpu=False)
     src, dst = (Memory(placement, (address,), None, None) for address in (1 << 40, 2 << 40))
     rng, seconds = np.random.default_rng(0), []
     with Rig(src, dst) as rig:
         for _ in range(iterations):
             requests = list(zip(_tables(pattern, rng), _tables(pattern, rng), strict=True))
             start = time.process_time()
-            rig.move(requests, BLOCKS * SPEC.block_size)
+            rig.move(requests, BLOCKS * REFERENCE.block_size)
             seconds.append(time.process_time() - start)
         nbytes, _, _, writes, _ = rig.sender.native.counters()[0]
     cpu = statistics.median(seconds)

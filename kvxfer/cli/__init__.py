@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from kvxfer.errors import SetupError, TransferError
+from kvxfer.errors import FAILURES
 
 
 def main() -> None:
@@ -14,7 +14,7 @@ def main() -> None:
     logs.configure()
     try:
         app(fastdeploy.translate(sys.argv[1:]), prog_name="kvxfer")
-    except (ValueError, SetupError, TransferError, OSError, MemoryError) as error:
+    except FAILURES as error:
         log = logging.getLogger("kvxfer")
         log.error("%s", str(error) or repr(error), exc_info=log.isEnabledFor(logging.DEBUG))
         sys.exit(2 if isinstance(error, ValueError) else 1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-PATTERNS = ("contiguous", "scattered")
+from kvxfer.daemon.settings import PATTERNS
 
 
 def rdma(

@@ -13,14 +13,13 @@ import typer
 
 from kvxfer.cli import logs
 from kvxfer.cli.options import with_settings
-from kvxfer.daemon.settings import LinkSettings, OutputSettings
+from kvxfer.daemon.settings import PATTERNS, LinkSettings, OutputSettings
 
 if TYPE_CHECKING:
     from kvxfer.bench.transfer.experiments import Bench
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-PATTERNS = ("contiguous", "scattered")
 BESIDE = ("limits", "nixl", "mooncake", "nixl-threads", "checksum", "none")
 
 To = Annotated[

@@ -9,7 +9,7 @@ from dataclasses import fields
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from kvxfer import SetupError, TransferError
+from kvxfer import SetupError
 from kvxfer.daemon.decode import Decode
 from kvxfer.daemon.node import Node
 from kvxfer.daemon.prefill import check_workload, run_prefill
@@ -17,6 +17,7 @@ from kvxfer.daemon.ranks import Rank, may_use_gpu
 from kvxfer.daemon.results import Progress, Report
 from kvxfer.daemon.settings import REFERENCE, DecodeSettings, LoopbackSettings, PrefillSettings
 from kvxfer.daemon.trace import write_trace
+from kvxfer.errors import FAILURES
 
 S = TypeVar("S", DecodeSettings, PrefillSettings)
 _PR_SET_PDEATHSIG = 1
@@ -100,7 +101,7 @@ class _Child:
             with node:
                 try:
                     result = work(node, pipe)
-                except (ValueError, SetupError, TransferError, OSError, MemoryError) as error:
+                except FAILURES as error:
                     # Before closing, which makes the others fail for a lesser reason.
                     return pipe.send(error)
             pipe.send((result, list(node.trace.spans) if node.trace else []))

@@ -45,6 +45,14 @@ class Rank:
         return format_address(host, self.port(port))
 
 
+def read_hosts(to: str) -> list[str]:
+    """Split `--to` at its commas. Raises ValueError for a bad address, before any is dialed."""
+    hosts = [host.strip() for host in to.split(",")]
+    for host in hosts:
+        parse_address(host)
+    return hosts
+
+
 def rank_addresses(hosts: list[str], size: int) -> list[str]:
     """Return every rank's address, given the first rank's on each host."""
     if size % len(hosts):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from kvxfer import TransferError
 from kvxfer.control.calls import Caller
-from kvxfer.daemon.ranks import Rank, rank_addresses
+from kvxfer.daemon.ranks import Rank, rank_addresses, read_hosts
 from kvxfer.daemon.settings import LinkSettings
 from kvxfer.errors import REASONS, printable
 
@@ -25,8 +25,7 @@ class RemoteDecode:
 
     def __init__(self, to: str, link: LinkSettings) -> None:
         self._timeout = link.timeout
-        hosts = [host.strip() for host in to.split(",")]
-        rank_addresses(hosts, len(hosts))  # refuse a bad address before waiting for a good one
+        hosts = read_hosts(to)
         with ExitStack() as stack:
             first = stack.enter_context(_dial(hosts[0], link))
             self.addresses = rank_addresses(hosts, first.spec.tp_size)

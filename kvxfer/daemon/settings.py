@@ -12,6 +12,7 @@ from kvxfer.spec import ITEM_BYTES, MAX_HEADS, MAX_LAYERS, CacheSpec
 
 T = TypeVar("T")
 LAYOUTS = ("NHD", "HND")
+PATTERNS = ("contiguous", "scattered")
 DEFAULT_ADDRESS = "127.0.0.1:9882"
 DECODE_BLOCKS = 2000
 REFERENCE = CacheSpec(61, 1, 128, 64, "bfloat16", "HND", scales=True)
@@ -121,9 +122,7 @@ class WorkloadSettings(Settings):
     num_queries: int = setting(4, "Requests in an iteration.", low=1, high=10_000)
     warmup_iters: int = setting(5, "Iterations that are checked but not timed.")
     benchmark_iters: int = setting(20, "Timed iterations.", low=1)
-    pattern: str = setting(
-        "contiguous", "Where a request's blocks lie.", choices=("contiguous", "scattered")
-    )
+    pattern: str = setting("contiguous", "Where a request's blocks lie.", choices=PATTERNS)
     model: str | None = setting(None, "Run this Hugging Face model.", metavar="NAME_OR_FOLDER")
     prompt: tuple[str, ...] = setting((), "The model's prompt, as typed. May be repeated.")
     max_new_tokens: int = setting(32, "The most tokens to generate.", low=1)

@@ -1,7 +1,6 @@
 """The metrics port: /metrics, /healthz, /readyz and /status."""
 
 import json
-import socket
 import threading
 from collections.abc import Callable
 from http.server import ThreadingHTTPServer
@@ -10,7 +9,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from kvxfer.control.address import format_address, is_loopback, parse_address
+from kvxfer.control.address import family_of, format_address, is_loopback, parse_address
 from kvxfer.errors import SetupError
 
 Status = Callable[[], dict[str, Any] | None]
@@ -21,7 +20,7 @@ class WebServer(ThreadingHTTPServer):
 
     def __init__(self, address: str, registry: CollectorRegistry, status: Status) -> None:
         host, port = parse_address(address)
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.address_family = family_of(host)
         self.status = status
         try:
             super().__init__((host, port), _Handler.factory(registry))

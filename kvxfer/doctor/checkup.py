@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvxfer.control.auth import load_keys
-from kvxfer.daemon.ranks import may_use_gpu, rank_addresses
+from kvxfer.daemon.ranks import may_use_gpu, read_hosts
 from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor import gpus, memory, nics, writes
 from kvxfer.doctor.findings import Finding
@@ -50,8 +50,7 @@ def _refuse_bad_settings(link: LinkSettings, to: str | None) -> None:
         raise ValueError("--transport cuda-ipc needs a pool on a GPU, not --device cpu")
     load_keys(link.secret_file)
     if to:
-        hosts = [host.strip() for host in to.split(",")]
-        rank_addresses(hosts, len(hosts))
+        read_hosts(to)
 
 
 def _obstacle(*findings: Finding) -> str:

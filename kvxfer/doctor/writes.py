@@ -15,8 +15,8 @@ from kvxfer.daemon.remote import RemoteDecode
 from kvxfer.daemon.settings import LinkSettings, LoopbackSettings
 from kvxfer.daemon.synthetic import timed_send
 from kvxfer.doctor.findings import Finding, lack
+from kvxfer.errors import FAILURES
 
-_FAILURES = (ValueError, SetupError, TransferError, OSError, MemoryError)
 _SHARING = "run both ends under one kernel, with a --socket-dir that both can write"
 _FIXES = {
     "cuda-ipc": f"{_SHARING}, on GPUs that can reach each other (`nvidia-smi topo -p2p r`)",
@@ -43,7 +43,7 @@ def write_locally(link: LinkSettings, transport: str, device: str) -> Finding:
     settings = LoopbackSettings(**given, warmup_iters=0, benchmark_iters=1)
     try:
         report = run_loopback(settings, lambda share, tally: None)
-    except _FAILURES as error:
+    except FAILURES as error:
         return _failure(name, transport, error)
     if not report["verified"]:
         return Finding(name, "fail", "the data differs from what was sent", _WRONG)
@@ -68,7 +68,7 @@ def write_to_decode(link: LinkSettings, to: str, devices: Mapping[str, str]) -> 
             name = f"decode {transport}"
             try:
                 yield _write(name, replace(link, transport=transport), decode, device)
-            except _FAILURES as error:
+            except FAILURES as error:
                 unshared = _unshared(name, link, transport, _cause(transport, error))
                 lacking += bool(unshared)
                 yield unshared or _failure(name, transport, error)

@@ -11,6 +11,7 @@ from kvxfer import checks, forks
 from kvxfer.control.address import family_of, format_address
 from kvxfer.cores import CORES
 from kvxfer.errors import SetupError
+from kvxfer.network import MAX_LANES
 from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
 from kvxfer.transport.stream import build_streams
 from kvxfer.transport.threads import off_thread
@@ -52,7 +53,7 @@ class Tcp(Transport):
         theirs = await talk.swap(ours)
         chosen = [side["streams"] for side in (ours, theirs) if side["streams"]]
         count = checks.integer(
-            "streams", min(chosen or (ours["default"], theirs["default"])), 1, 32
+            "streams", min(chosen or (ours["default"], theirs["default"])), 1, MAX_LANES
         )
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):

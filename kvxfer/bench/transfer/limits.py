@@ -8,6 +8,7 @@ import numpy as np
 
 from kvxfer import SetupError
 from kvxfer.bench.transfer.side import Side, timed
+from kvxfer.control.address import family_of
 
 _PATIENCE = 30
 
@@ -29,8 +30,7 @@ class Limits(Side):
         return [timed(copy) for _ in range(times)]
 
     def listen(self) -> int:
-        family = socket.AF_INET6 if ":" in self.place.bind else socket.AF_INET
-        self._server = socket.create_server((self.place.bind, 0), family=family)
+        self._server = socket.create_server((self.place.bind, 0), family=family_of(self.place.bind))
         self._server.settimeout(_PATIENCE)
         return int(self._server.getsockname()[1])
 

@@ -15,7 +15,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from kvxfer.control.address import format_address
+from kvxfer.control.address import family_of, format_address
 from kvxfer.errors import SetupError, printable
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Bootstrap(socketserver.ThreadingTCPServer):
         self.key = key
         self.engines: dict[str, Any] = {}
         self._clients: set[Any] = set()
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.address_family = family_of(host)
         try:
             super().__init__((host, port), _Handler)
         except OSError as error:

@@ -8,12 +8,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness import ends
 
 ROOT = Path(__file__).parents[2]
 KVXFER = [sys.executable, "-m", "kvxfer"]
@@ -62,11 +63,7 @@ def error_of(done):
 
 
 def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
+    return ends.until(condition, seconds, every=0.02)  # less often, as many conditions scrape
 
 
 def free_port(count=1):

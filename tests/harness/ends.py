@@ -37,12 +37,12 @@ PATHS = [
 ]
 
 
-def until(condition, seconds=PATIENCE):
+def until(condition, seconds=PATIENCE, *, every=0.005, what="a condition holds"):
     """Wait for a condition, and return its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.005)
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain until {what}"
+        time.sleep(every)
     return value
 
 

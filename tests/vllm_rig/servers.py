@@ -7,12 +7,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness.ends import until
 
 RIG = Path(__file__).parent
 VENV = RIG.parents[1] / ".venv-vllm"
@@ -41,10 +42,7 @@ def install():
 
 
 def wait_until(condition, what, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, f"timed out waiting until {what}"
-        time.sleep(0.05)
+    until(condition, timeout, every=0.05, what=what)
 
 
 class Server:

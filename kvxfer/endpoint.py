@@ -27,6 +27,7 @@ from kvxfer.errors import TransferError, printable
 from kvxfer.gpu.device import open_device, stream_getter
 from kvxfer.life.common import A, Life
 from kvxfer.limits import MAX_PEERS, REMEMBERED
+from kvxfer.memory import Placement
 from kvxfer.metrics import Meter, Metrics
 from kvxfer.native import Report, _core
 from kvxfer.network import Network
@@ -43,7 +44,9 @@ _SHORTEST_TICK_SECONDS = 0.005
 
 class Endpoint(ABC, Generic[A]):
     _sending: bool
-    _route = Route
+    _route: Callable[[Placement, Placement], Route] = Route
+    _by_content = False
+    """Towards a peer that says so too, each transfer's ContentTag is compared, and not `model`."""
     _on_call: Callable[[Call], None] | None = None
 
     def __init__(
@@ -58,7 +61,7 @@ class Endpoint(ABC, Generic[A]):
         network: Network | None,
         registry: CollectorRegistry | None,
         trace: bool,
-        copy_at_end: bool = False,
+        copy_at_end: bool | None = False,
     ) -> None:
         checks.instance("cache", cache, KVCache)
         if network is not None:
@@ -97,11 +100,14 @@ class Endpoint(ABC, Generic[A]):
             self._home = Home(
                 self._reactor, local, transports, self._life, self._meter, checksum, self._route
             )
+            self._home.by_content = self._by_content
             about = {
                 "role": "sender" if self._sending else "receiver",
                 "pool": memory.placement.to_dict(),
                 "checksum": bool(checksum),
             }
+            if self._by_content:
+                about["contents"] = True
             self._switchboard = Switchboard(self._reactor, keys, network.peer_timeout, about)
             self._undo = undo.pop_all()
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from kvxfer.control.reactor import Reactor
 from kvxfer.control.wire import Message
 from kvxfer.errors import TransferError, printable
 from kvxfer.life.common import Leg, Life
+from kvxfer.memory import Placement
 from kvxfer.metrics import Meter
 from kvxfer.route import Route
 from kvxfer.transport.base import Channel, Local, Unusable
@@ -22,6 +24,10 @@ log = logging.getLogger("kvxfer")
 _SETUP_SECONDS = 120
 _MOST_CHANNELS = 4
 _FIRST_REPROBE_SECONDS, _LAST_REPROBE_SECONDS = 2.0, 16.0
+_UNCHECKED = (
+    "%s runs an older kvxfer, so the contents of weights, adapters and media are unchecked: "
+    "only their names are compared"
+)
 _channel_ids = itertools.count(1)
 
 
@@ -35,7 +41,8 @@ class Home:
     life: Life[Any]
     meter: Meter
     checksum: bool
-    route: type[Route] = Route
+    route: Callable[[Placement, Placement], Route] = Route
+    by_content: bool = False
     peers: set["Peer"] = field(default_factory=set)
     channels: dict[int, tuple["Peer", Channel]] = field(default_factory=dict)
 
@@ -53,6 +60,7 @@ class Peer:
         """Dialing goes on until then, even with no transfer left to wait for it."""
         self.current: Channel | None = None
         self._home = home
+        self._mismatch: TransferError | None = None
         self._checksum = bool(home.checksum)
         self._channels: dict[int, Channel] = {}
         self._last_number = 0
@@ -119,17 +127,35 @@ class Peer:
         if hello.get("role") != ("receiver" if local.sending else "sender"):
             raise TransferError("mismatch", f"both ends are {printable(hello.get('role'))}s")
         pools = (local.memory.placement, read_pool(hello))
-        self.route = self._home.route(*(pools if local.sending else pools[::-1]))
+        src, dst = pools if local.sending else pools[::-1]
         self._checksum |= hello.get("checksum") is True
+        if not (self._home.by_content and hello.get("contents") is True):
+            self.route = self._home.route(src, dst)
+            return
+        try:
+            self.route = Route(src, dst, by_content=True)
+        except TransferError as error:
+            # The link opens all the same, so that the sender learns which blocks it may free.
+            self._mismatch = error
 
     def opened(self) -> None:
+        if not self.route:
+            self._home.meter.metrics.refused.labels("mismatch").inc()
+            self._log(logging.WARNING, "refused %s: %s", self.address, self._mismatch)
+            return
+        if self._home.by_content and not self.route.by_content:
+            self._log(logging.WARNING, _UNCHECKED, self.address)
         self._home.peers.add(self)
         self._home.meter.peers.inc()
         self._home.life.peer_changed(self)
 
     def received(self, message: Message) -> None:
         kind = message["type"]
-        if kind == "step":
+        if self._mismatch:
+            if kind in ("want", "fail"):
+                tell = [self] if kind == "want" else []
+                self._home.life.reject(message["id"], self._mismatch, tell)
+        elif kind == "step":
             if self._negotiation and self._negotiation.number == message["channel"]:
                 self._negotiation.inbox.put_nowait(message)
         elif kind == "hangup":
@@ -272,7 +298,9 @@ class Peer:
             self._best = max(self._best, merit)
             self._reprobe_gap = _FIRST_REPROBE_SECONDS
             self._reprobe_at = home.life.clock() + _FIRST_REPROBE_SECONDS
-            self._log(logging.INFO, "%s with %s: %s", channel.transport, self.address, channel.why)
+            level = logging.WARNING if channel.fell_back else logging.INFO
+            fell = ", a slower transport," if channel.fell_back else ""
+            self._log(level, "%s%s with %s: %s", channel.transport, fell, self.address, channel.why)
             if home.local.sending:
                 self.current = channel
         home.life.peer_changed(self)

@@ -19,13 +19,14 @@ Table: TypeAlias = NDArray[np.int32] | memoryview
 Tables = dict[str, Table]
 
 
-def moved_tokens(group: Group, num_tokens: int, skip_tokens: int) -> range:
-    """The tokens of a request whose blocks move."""
+def moved_tokens(group: Group, num_tokens: int, skip_tokens: int, whole: bool = False) -> range:
+    """The tokens of a request whose blocks move. With `whole`, a window's first block is filled."""
     if skip_tokens >= num_tokens:
         return range(0)
     if group.state:
         return range(num_tokens - 1, num_tokens)
-    first = max(skip_tokens, num_tokens - (group.window or num_tokens))
+    start = num_tokens - (group.window or num_tokens)
+    first = max(skip_tokens, start - start % group.block_size if whole else start)
     return range(first - first % group.block_size if group.opaque else first, num_tokens)
 
 

@@ -63,7 +63,8 @@ class Receiver(Endpoint[Receive]):
     listen: "host:port", port 0 for any; or None if every `expect` names its `source`.
     on_offer: called with each new Offer, on any thread. It may use the API, but must not block.
     copy_at_end: on shm and cuda-ipc, copy once, after the last layer. Two processes on one GPU
-        take turns, so a copy for each layer would interrupt the prefill each time.
+        take turns, so a copy for each layer would interrupt the prefill each time. None chooses
+        for each sender: true if its pool is on the same GPU.
 
     The other arguments, and the errors, are as for Sender.
     """
@@ -84,7 +85,7 @@ class Receiver(Endpoint[Receive]):
         registry: CollectorRegistry | None = None,
         trace: bool = False,
         on_offer: Callable[[Offer], object] | None = None,
-        copy_at_end: bool = False,
+        copy_at_end: bool | None = False,
     ) -> None:
         self._on_offer = on_offer
         self._gates: dict[int, Receive] = {}

@@ -28,6 +28,8 @@ class Share(NamedTuple):
     layers: tuple[int, ...]
     cells: int
     """The receiver's (layer, head) pairs that it fills, as bits."""
+    whole_blocks: bool = False
+    """A window moves from the start of the receiver's block in which it begins."""
 
 
 class Shape(NamedTuple):
@@ -57,7 +59,7 @@ class Layer(NamedTuple):
     planes: tuple[Plane, ...]
 
 
-def check_convertible(src: CacheSpec, dst: CacheSpec) -> None:
+def check_convertible(src: CacheSpec, dst: CacheSpec, by_content: bool = False) -> None:
     """Raise a `mismatch` that names the field and both values, unless `src` can feed `dst`."""
 
     def compare(field: str, ours: object, theirs: object, where: str = "") -> None:
@@ -66,7 +68,8 @@ def check_convertible(src: CacheSpec, dst: CacheSpec) -> None:
             message = f"{field}{where} is {a!r} at the sender and {b!r} at the receiver"
             raise TransferError("mismatch", message)
 
-    compare("model", src, dst)
+    if not by_content:
+        compare("model", src, dst)
     compare("num_layers", src, dst)
     for (a, b), layers in _group_pairs(src, dst).items():
         where = f" of layer {layers[0]}" if a.name or b.name else ""
@@ -102,11 +105,14 @@ def cells(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) 
 
 
 class Route:
-    """All that a link's transfers have in common. Both ends derive the same one."""
+    """All that a link's transfers have in common. Both ends derive the same one.
 
-    def __init__(self, src: Placement, dst: Placement) -> None:
-        check_convertible(src.spec, dst.spec)
-        self.src, self.dst = src, dst
+    by_content: both ends compare each transfer's contents, in place of `model` and tags.
+    """
+
+    def __init__(self, src: Placement, dst: Placement, *, by_content: bool = False) -> None:
+        check_convertible(src.spec, dst.spec, by_content)
+        self.src, self.dst, self.by_content = src, dst, by_content
         self.shares: list[Share] = []
         self.layers: list[Layer] = []
         self._shapes: dict[Shape, int] = {}
@@ -115,7 +121,9 @@ class Route:
             heads = range(max(a.heads.start, b.heads.start), min(a.heads.stop, b.heads.stop))
             if not heads:
                 continue
-            share = Share(a, b, heads, tuple(layers), cells(dst.spec, tuple(layers), heads))
+            # Only then do the rows before a window lie in a block that the sender still has.
+            whole = by_content and a.block_size % b.block_size == 0
+            share = Share(a, b, heads, tuple(layers), cells(dst.spec, tuple(layers), heads), whole)
             for layer in layers:
                 planes = self._planes(share, layer)
                 self.layers.append(Layer(layer, len(self.shares), levels[layer], planes))

@@ -142,6 +142,16 @@ class Life(ABC, Generic[A]):
                 if not leg.done:
                     leg.peer.send({"type": "renew", "id": attempt.id, "seconds": seconds})
 
+    def keep(self, transfer_id: str, seconds: float) -> None:
+        """Let an id live for at least so long, even one that only a peer has named so far."""
+        if attempt := self.live.get(transfer_id):
+            self.renew(attempt, max(seconds, attempt.deadline - self.clock()))
+
+    def failure(self, transfer_id: str) -> TransferError | None:
+        """Why an id has failed, if it has and is still remembered."""
+        known = self.live.get(transfer_id) or self._ended.get(transfer_id)
+        return known.error if known else None
+
     def reject(self, transfer_id: str, error: TransferError, tell: Sequence[Peer] = ()) -> None:
         attempt = self.live.get(transfer_id)
         for peer in tell:
@@ -284,7 +294,7 @@ class Life(ABC, Generic[A]):
         totals = [0] * len(route.shares)
         for index in leg.shares or ():
             share = route.shares[index]
-            tokens = moved_tokens(share.dst, attempt.num_tokens, leg.skip)
+            tokens = moved_tokens(share.dst, attempt.num_tokens, leg.skip, share.whole_blocks)
             totals[index] = count_segments(share, tokens)
         if attempt.only_layer is not None:
             layer = [each.number for each in route.layers].index(attempt.only_layer)
@@ -298,7 +308,7 @@ class Life(ABC, Generic[A]):
         assert leg.channel is not None and leg.job is not None
         for index in leg.shares or ():
             share = leg.channel.route.shares[index]
-            tokens = moved_tokens(share.dst, leg.attempt.num_tokens, leg.skip)
+            tokens = moved_tokens(share.dst, leg.attempt.num_tokens, leg.skip, share.whole_blocks)
             tables = src[share.src.name] if src else None, dst[share.dst.name] if dst else None
             leg.channel.native.append(
                 leg.job, index, plan(share, tokens, *tables, leg.planned, upto)

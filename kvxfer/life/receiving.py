@@ -6,6 +6,7 @@ from typing import Any
 
 from kvxfer import checks
 from kvxfer.blocks import tables_from_wire, tables_to_wire
+from kvxfer.contents import ContentTag, difference, tag_of
 from kvxfer.control.wire import Message, Tag
 from kvxfer.errors import TransferError, printable
 from kvxfer.life.common import Attempt, Ended, Leg, Life, Peer
@@ -72,6 +73,35 @@ class Receiving(Life[Receive]):
         elif not receive.gated:
             self.ungate(receive)
 
+    def claim(self, transfer_id: str, seconds: float, sources: Sequence[Peer]) -> None:
+        """Ask for an id that has no blocks here yet. Repeated, this keeps its offer alive."""
+        receive = self.live.get(transfer_id)
+        if not receive:
+            if transfer_id in self._ended or self._no_room():
+                return
+            receive = self.live[transfer_id] = Receive(transfer_id, self.clock() + seconds)
+        elif receive.error:
+            return
+        elif receive.offered:  # until then, only a sender that knows of it gives it more time
+            receive.deadline = self.clock() + seconds
+        for peer in sources:
+            if peer not in receive.legs:
+                self._leg(receive, peer)
+                peer.send({"type": "want", "id": transfer_id, "seconds": seconds})
+            peer.send({"type": "renew", "id": transfer_id, "seconds": seconds})
+
+    def postpone(self, receive: Receive) -> bool:
+        """Turn a receive that nobody has offered into a claim. Its transfer ends as cancelled."""
+        if receive.offered or receive.error:
+            return False
+        claim = self.live[receive.id] = Receive(receive.id, receive.deadline, receive.legs)
+        for leg in claim.legs.values():
+            leg.attempt = claim
+        receive.legs = {}
+        receive.error = TransferError("cancelled", f"{receive.id!r} was postponed")
+        self._on_end(receive)
+        return True
+
     def ungate(self, receive: Receive) -> None:
         receive.gated = False
         for leg in list(receive.legs.values()):
@@ -82,6 +112,8 @@ class Receiving(Life[Receive]):
         assert route is not None
         count = checks.integer("tokens", offer["tokens"], 1, MAX_TOKENS)
         offered, tables = _cells_of(route, offer["shares"]), None
+        if route.by_content:
+            offer["tag"] = tag_of(offer)
         if "blocks" in offer:
             checks.integer("upto", offer["upto"], 1, count)
             checks.integer("slot", offer["slot"], 0)
@@ -210,7 +242,7 @@ class Receiving(Life[Receive]):
         return not attempt.offered & _cells_of(peer.route, peer.route.assigned(attempt.id))
 
     def _waiting_for(self, attempt: Receive) -> str:
-        if not attempt.transfer:
+        if not attempt.transfer and attempt.offered:
             return "before `expect` was called"
         if attempt.offered == self._all_cells:
             late = [leg.peer.address for leg in attempt.legs.values() if leg.offer and not leg.done]
@@ -235,10 +267,12 @@ def _cells_of(route: Route, shares: Sequence[int]) -> int:
 
 
 def _mismatch(offer: Message, num_tokens: int, tag: Tag) -> TransferError | None:
-    for name, theirs, ours in (
-        ("num_tokens", offer["tokens"], num_tokens),
-        ("tag", offer.get("tag"), tag),
-    ):
+    compared: list[tuple[str, object, object]] = [("num_tokens", offer["tokens"], num_tokens)]
+    if not (isinstance(sent := offer.get("tag"), ContentTag) and isinstance(tag, ContentTag)):
+        compared.append(("tag", sent, tag))
+    elif what := difference(sent.contents, tag.contents):
+        return TransferError("mismatch", f"{offer['id']!r} was made from something else: {what}")
+    for name, theirs, ours in compared:
         if theirs != ours:
             values = (
                 f"{printable(repr(theirs))} at a sender and {printable(repr(ours))} at the receiver"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kvxfer.blocks import tables_from_wire, tables_to_wire
+from kvxfer.contents import ContentTag
 from kvxfer.control.wire import Message
 from kvxfer.errors import TransferError
 from kvxfer.life.common import Attempt, Leg, Life, Peer
@@ -88,6 +89,8 @@ class Sending(Life[Send]):
         leg.offer = offer = self._about(leg, "offer")
         offer["channel"], offer["shares"] = channel.number, leg.shares
         offer["tokens"], offer["tag"] = send.num_tokens, send.tag
+        if route.by_content and isinstance(send.tag, ContentTag):
+            offer["contents"] = send.tag.contents
         offer["seconds"] = max(send.deadline - leg.offered_at, 0.0)
         # A pulling receiver reads our confirmation from the board, unless it must carry more.
         offer["confirms"] = not channel.pulled or channel.checksum or send.has_payload

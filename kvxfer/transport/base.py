@@ -29,7 +29,8 @@ class Local:
     board: Board | None
     """A sender's."""
     listen_host: str | None
-    copy_at_end: bool
+    copy_at_end: bool | None
+    """None leaves it to each channel."""
 
     @property
     def sending(self) -> bool:
@@ -80,6 +81,9 @@ class Channel:
         """`named` or `auto`."""
         self.why = ""
         """Why this transport was chosen, and `detail`."""
+        self.fell_back = False
+        """`auto` had to take a slower transport than suits where the two pools are."""
+        self.copy_at_end = bool(local.copy_at_end)
         self.bell = local.board.take_bell(self.resources) if local.board else 0
         self.peer_slots = 0
         """How many slots a pulling receiver finds on the sender's board."""
@@ -138,7 +142,7 @@ class Channel:
             packed_bytes=max(packed_bytes, route.segment_bytes),
             spin_ns=spin_ns,
             inline_bytes=inline_bytes,
-            copy_at_end=local.copy_at_end,
+            copy_at_end=self.copy_at_end,
         )
         return self.native
 

@@ -1,7 +1,10 @@
 """Which transports an end can use, and how two ends settle on the best that works."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from kvxfer import checks
@@ -34,6 +37,22 @@ def preference(route: Route) -> tuple[str, ...]:
     if route.src.on_gpu or route.dst.on_gpu:
         return ("cuda-ipc", "rdma", "shm", "tcp")
     return ("shm", "rdma", "tcp")
+
+
+def fell_back(route: Route, chosen: str, same_host: bool) -> bool:
+    """Whether a transport is slower than the one that suits where the two pools are."""
+    nearby = "cuda-ipc" if route.src.on_gpu and route.dst.on_gpu else "shm"
+    order = preference(route)
+    return order.index(chosen) > order.index(nearby if same_host else "rdma")
+
+
+@cache
+def _boot_id() -> str:
+    """Names this host, and is the same in all its containers."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:  # a sandbox hides it, and it only decides a log line's level
+        return secrets.token_hex()
 
 
 class Transports:
@@ -95,7 +114,9 @@ class Negotiation:
     async def run(self, route: Route, new_channel: Callable[[], Channel]) -> Channel:
         """Return a channel that has passed a real copy, or raise a `transport` error."""
         ours = self._transports
-        theirs = await self.swap({"usable": list(ours.usable), "missing": ours.missing})
+        theirs = await self.swap(
+            {"usable": list(ours.usable), "missing": ours.missing, "host": _boot_id()}
+        )
         passed_over = []
         for name in preference(route):
             if name not in ours.usable:
@@ -114,6 +135,8 @@ class Negotiation:
                 reasons += [channel.detail] + [f"not {why}" for why in passed_over if not named]
                 channel.transport, channel.why = name, "; ".join(reasons)
                 channel.choice = "named" if named else "auto"
+                same_host = theirs.get("host") == _boot_id()
+                channel.fell_back = not named and fell_back(route, name, same_host)
                 return channel
         # If the cause was the peer's death, this never returns, and the link's end tells why.
         self._round += 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kvxfer.cores import POLL_NS
 from kvxfer.errors import SetupError
-from kvxfer.gpu.driver import context, driver, on_device
+from kvxfer.gpu.driver import call, context, driver, on_device
 from kvxfer.gpu.memory import Export, map_export, read_back
 from kvxfer.memory import Memory
 from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
@@ -30,6 +30,7 @@ class CudaIpc(Transport):
             raise SetupError("the pool is on the CPU, not on a GPU")
         super().__init__(local)
         self._gpu = local.memory.gpu
+        self._uuid = bytes(call("cuDeviceGetUuid", self._gpu).bytes)
         self._key = secrets.token_bytes(16)
         _in_this_process[self._key] = local.memory
 
@@ -40,6 +41,7 @@ class CudaIpc(Transport):
             sizes = memory.placement.region_sizes
             export = await off_thread(lambda: Export(self._gpu, memory.addresses, sizes))
             ours = {"key": self._key, "kind": export.kind, "export": export.description}
+            ours["gpu"] = self._uuid
             same_process = (await talk.swap(ours), await talk.swap({}))[1]["same_process"]
 
             def give_pool() -> None:
@@ -67,6 +69,10 @@ class CudaIpc(Transport):
 
         kind = "by descriptor" if theirs["kind"] == "by descriptor" else "by legacy IPC handle"
         channel.detail = f"the receiver's kernel reads the sender's pool, shared {kind}"
+        if self.local.copy_at_end is None:
+            channel.copy_at_end = theirs.get("gpu") == self._uuid
+        if channel.copy_at_end:
+            channel.detail += ", once after the last layer"
         await pull_pool(
             talk, channel, handover, map_pool, lanes=1, piece_bytes=_PIECE_BYTES, spin_ns=_SPIN_NS
         )

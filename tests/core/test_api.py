@@ -173,13 +173,16 @@ def test_a_port_in_use_is_named(ends):
         Receiver(receiver.cache, network=Network(data_port=parse_address(receiver.address)[1]))
 
 
-def test_auto_says_what_it_chose_and_why(ends, tmp_path):
+def test_auto_says_what_it_chose_and_why_and_warns_of_a_slower_one(ends, tmp_path, caplog):
     sender, receiver = ends
     assert sender.connect(receiver.address)["transport"] == "shm"
+    assert "slower" not in caplog.text
     with Sender(sender.cache, network=Network(socket_dir=str(tmp_path))) as elsewhere:
         peer = elsewhere.connect(receiver.address)
     assert peer["transport"] in ("tcp", "rdma") and "not shm: the peer is on another" in peer["why"]
     assert not list(tmp_path.iterdir())
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert any(f"{peer['transport']}, a slower transport" in line for line in warnings)
 
 
 def test_a_named_transport_never_falls_back(ends):

@@ -5,15 +5,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvxfer.integrations.vllm.params import read_prefill, read_ticket
+from kvxfer.contents import difference
+from kvxfer.integrations.vllm import params
+from kvxfer.integrations.vllm.params import read_prefill, read_ticket, wanted_transfer_id
 from kvxfer.integrations.vllm.settings import Settings
-from tests.vllm.helpers import request
+from tests.vllm.helpers import describe, request
+
+IMAGE = SimpleNamespace(
+    identifier="a",
+    mm_hash="content:a",
+    modality="image",
+    mm_position=SimpleNamespace(offset=3, length=4),
+    data=None,
+)
 
 
 @pytest.mark.parametrize("value", [None, "", 7, ["a"], "a b", "a\n", "a/1", "é", "x" * 129])
 def test_a_bad_transfer_id_is_refused_by_name(value):
     with pytest.raises(ValueError, match="transfer_id"):
-        read_ticket(request(transfer_id=value))
+        wanted_transfer_id(request(transfer_id=value))
 
 
 @pytest.mark.parametrize(
@@ -41,10 +51,35 @@ def test_a_bootstrap_address_may_be_ipv6():
     assert found == ("::1", 8998, "kvxfer-dp0")
 
 
+@pytest.mark.parametrize(("host", "port"), [("::1", 8998), ("a.test", 8998.0)])
+def test_prefills_address_may_come_in_two_fields(host, port):
+    found = read_prefill(request(remote_bootstrap_addr=None, remote_host=host, remote_port=port))
+    assert found == (host, 8998, "kvxfer-dp0")
+
+
+@pytest.mark.parametrize(
+    ("host", "port"),
+    [("a/b", 1), (7, 1), ("a@b", 1), ("a", 0), ("a", "1"), ("a", True), ("a", 1.5), ("a", None)],
+)
+def test_a_bad_host_or_port_is_refused_by_name(host, port):
+    with pytest.raises(ValueError, match=r"remote_(host|port)"):
+        read_prefill(request(remote_bootstrap_addr=None, remote_host=host, remote_port=port))
+
+
+@pytest.mark.parametrize("header", ["a", "job-12", "1_x-deadbeef", "é :/" + "x" * 5000])
+@pytest.mark.parametrize("form", ["cmpl-{}-0", "3_cmpl-{}-12", "chatcmpl-{}", "generate-tokens-{}"])
+def test_both_engines_derive_one_transfer_id_from_the_routers_header(form, header):
+    at_prefill = params.header_of(request(form.format(header) + "-12345678"))
+    at_decode = request(
+        form.format(header) + "-0badcafe", transfer_id=None, remote_request_id=header
+    )
+    assert params.transfer_id_of(at_prefill) == wanted_transfer_id(at_decode)
+
+
 def test_both_engines_give_each_prompt_and_sample_the_same_name_of_its_own():
     def names(base, suffix):
         ids = [f"{s}cmpl-{base}-{p}-{suffix}" for s in ("0_", "1_") for p in (0, 1)]
-        return [read_ticket(request(id, transfer_id="x")).name for id in ids]
+        return [read_ticket(request(id), "x").name for id in ids]
 
     assert names("a-12", "12345678") == names("b", "deadbeef")
     assert len(set(names("b", "deadbeef"))) == 4
@@ -57,13 +92,30 @@ def test_both_engines_give_each_prompt_and_sample_the_same_name_of_its_own():
         {"prompt_embeds": torch.ones(100, 4, dtype=torch.bfloat16)},
         {"cache_salt": "salt"},
         {"lora_request": SimpleNamespace(lora_name="sql")},
-        {"mm_features": [SimpleNamespace(identifier="a", mm_position=SimpleNamespace(offset=3))]},
+        {"mm_features": [IMAGE]},
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_the_tag_covers_what_the_cache_depends_on(change):
-    changed = SimpleNamespace(**vars(request()) | change)
-    assert read_ticket(changed).tag != read_ticket(request()).tag == read_ticket(request()).tag
+def test_the_tag_and_the_contents_cover_what_the_cache_depends_on(change):
+    changed, same, again = (
+        describe(SimpleNamespace(**vars(request()) | each)).result() for each in (change, {}, {})
+    )
+    assert changed.tag != same.tag == again.tag
+    assert difference(same.contents, again.contents) is None
+    # An adapter's contents come from the workers.
+    assert bool(difference(same.contents, changed.contents)) == ("lora_request" not in change)
+
+
+def test_media_are_compared_by_vllms_hash_only_if_that_is_of_their_content():
+    def contents(hash):
+        item = SimpleNamespace(**vars(IMAGE) | {"mm_hash": hash})
+        return (
+            describe(SimpleNamespace(**vars(request()) | {"mm_features": [item]})).result().contents
+        )
+
+    assert difference(contents("content:1"), contents("content:1")) is None
+    assert "media" in difference(contents("content:1"), contents("content:2"))
+    assert "cannot be compared" in difference(contents("uuid:cat"), contents("uuid:cat"))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +125,8 @@ def test_the_tag_covers_what_the_cache_depends_on(change):
         ({"prefill_hosts": "192.0.2.1"}, "prefill_hosts"),
         ({"prefill_hosts": ["192.0.2.0/99"]}, "prefill_hosts"),
         ({"insecure": "false"}, "insecure"),
+        ({"check_weights": None}, "check_weights"),
+        ({"copy_at_end": "auto"}, "copy_at_end"),
         ({"timeout": 0}, "timeout"),
         ({"transport": "ucx"}, "transport"),
         ({"network": {"nic": "mlx5_0"}}, "nic"),

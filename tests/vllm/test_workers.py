@@ -16,7 +16,8 @@ from kvxfer.integrations.vllm.layout import Format, Layout
 from kvxfer.integrations.vllm.params import Ticket
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
-from kvxfer.integrations.vllm.step import Chunk, Load, Step
+from kvxfer.integrations.vllm.step import Chunk, Claim, Load, Step
+from tests.harness.ends import until
 
 ORDERS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 LAYERS, TOKENS, HEADS, WIDTH, BLOCKS = 3, 70, 4, 8, 24
@@ -185,6 +186,84 @@ def test_blocks_that_might_mean_something_else_are_refused(start, ours, theirs):
     assert target.holds_exactly([])
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "split", "first", "partial"),
+    [
+        (16, 16, 1, 48, []),
+        (32, 16, 1, 48, []),
+        (16, 32, 1, 50, [("d", 0, 1)]),
+        (24, 16, 1, 50, [("d", 0, 3)]),
+        (32, 32, 2, 48, [("d", 0, 1)]),
+    ],
+)
+def test_a_windows_first_block_is_whole_or_reported(start, ours, theirs, split, first, partial):
+    source = Rank(block=ours, split=split, window=20)
+    target = Rank(block=theirs, split=split, window=20)
+    prefill, decode = start(PrefillWorker, source.layout), start(DecodeWorker, target.layout)
+    source.compute()
+    forward(prefill, chunks=[source.chunk()])
+    decode.begin(Step(loads=[Load("d", TICKET, [target.table], 0, [prefill.address])]))
+    assert poll(decode) == ARRIVED and decode.report().partial == partial
+    assert target.holds_exactly(range(first, TOKENS))
+
+
+@pytest.mark.parametrize("how", ["declined", "other contents", "other heads", "null block"])
+def test_a_refusal_frees_every_prefill_rank_at_once_even_those_that_owe_nothing(start, how):
+    sources = [Rank(tp=(4, rank), heads=1) for rank in range(4)]
+    target, settings = Rank(heads=2 if how == "other heads" else 1), Settings(timeout=3600)
+    prefills = [start(PrefillWorker, source.layout, settings) for source in sources]
+    decode, addresses = start(DecodeWorker, target.layout), [p.address for p in prefills]
+    for source, prefill in zip(sources, prefills, strict=True):
+        forward(prefill, chunks=[source.chunk()], held=["p"])
+    ticket = TICKET._replace(contents={"weights": {"memory": "2"}} if "contents" in how else {})
+    table = [0] * len(target.table) if how == "null block" else target.table
+    if how == "declined":
+        decode.begin(Step(declined=[(ticket, addresses)]))
+    else:
+        decode.begin(Step(loads=[Load("d", ticket, [table], 0, addresses)]))
+        assert poll(decode) == FAILED
+    assert list(map(poll, prefills)) == [{"p"}] * 4 and target.holds_exactly([])
+
+
+def test_a_load_can_be_postponed_only_until_it_is_offered_and_then_arrives_elsewhere(pair):
+    source, prefill, target, decode, load = pair
+    decode.begin(Step(loads=[load], postponed=[TICKET]))
+    assert poll(decode) == ARRIVED and decode.report().postponed == ["d"]
+    source.compute()
+    forward(prefill, chunks=[source.chunk(32)])
+    assert until(lambda: decode.report().offered) == ["d"] and target.holds_exactly([])
+    target.table.reverse()
+    decode.begin(Step(loads=[load], postponed=[TICKET]))
+    forward(prefill, chunks=[source.chunk()])
+    assert poll(decode) == ARRIVED and not decode.report()
+    assert target.holds_exactly(range(TOKENS))
+
+
+def test_a_claim_is_reported_and_a_cache_evicted_after_it_is_a_miss(pair):
+    source, prefill, target, decode, load = pair
+    forward(prefill, chunks=[source.chunk()], held=["p"])
+    assert not prefill.report()
+    decode.begin(Step(claims=[Claim("d", TICKET, load.sources)]))
+    assert until(lambda: prefill.report().claimed) == ["p"]
+    forward(prefill, evicted=["p"])
+    assert poll(prefill) == {"p"}
+    source.pool.fill_(7)
+    decode.begin(Step(loads=[load]))
+    assert poll(decode) == ARRIVED and decode.report().missed == ["d"]
+    assert target.holds_exactly([])
+
+
+def test_a_claim_ends_with_its_decode(start):
+    source = Rank()
+    prefill = start(PrefillWorker, source.layout, Settings(timeout=3600))
+    decode = start(DecodeWorker, Rank().layout)
+    forward(prefill, chunks=[source.chunk()], held=["p"])
+    decode.begin(Step(claims=[Claim("d", TICKET, [prefill.address])]))
+    until(lambda: prefill.report().claimed)
+    decode.close()
+    assert poll(prefill) == {"p"}
+
+
 def test_groups_that_overlay_one_pool_each_move_their_own_blocks(start):
     """Full attention in split blocks, a window, Mamba's state, and compressed rows with padding."""
     full = Format(backend="FLASHINFER", block_size=16, shape=(2, 16, 8))
@@ -217,7 +296,7 @@ def test_groups_that_overlay_one_pool_each_move_their_own_blocks(start):
     expected[[23, 21, 19, 17, 15, 5, 3]] = ours[[1, 2, 3, 4, 5, 11, 12]]
     expected[9, :200] = ours[9, :200]
     rows, all_rows = expected.view(BLOCKS, 2, 16, 8), ours.view(BLOCKS, 2, 16, 8)
-    rows[13, :, 2:], rows[11, :, :6] = all_rows[6, :, 2:], all_rows[7, :, :6]
+    rows[13], rows[11, :, :6] = all_rows[6], all_rows[7, :, :6]
     assert torch.equal(theirs, expected)
 
 

@@ -1,4 +1,4 @@
-"""A KV connector for vLLM. Only `connector` and `engine` import vLLM itself."""
+"""A KV connector for vLLM. Its decisions and its workers can be imported without vLLM."""
 
 from typing import Any
 

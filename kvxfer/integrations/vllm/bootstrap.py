@@ -24,6 +24,11 @@ MAX_CLIENTS = 128
 TIMEOUT = 5.0
 
 
+def engine_id(dp_rank: int) -> str:
+    """Routers ask only once, so the id must outlive a restart, unlike vLLM's own."""
+    return f"kvxfer-dp{dp_rank}"
+
+
 class Bootstrap(socketserver.ThreadingTCPServer):
     """Serves `GET /query`, and `POST /register` to the other data-parallel ranks.
 
@@ -48,8 +53,7 @@ class Bootstrap(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, name="kvxfer-bootstrap", daemon=True).start()
 
     def add(self, dp_rank: int, workers: Sequence[str]) -> None:
-        # Routers ask only once, so the id must outlive a restart, unlike vLLM's own.
-        entry = {"engine_id": f"kvxfer-dp{dp_rank}", "workers": list(workers)}
+        entry = {"engine_id": engine_id(dp_rank), "workers": list(workers)}
         self.engines[str(dp_rank)] = entry
 
     def close(self) -> None:

@@ -3,41 +3,36 @@
 # vLLM is no dependency, so to mypy its classes are Any.
 # mypy: allow-subclassing-any
 
+import logging
 import math
-import re
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import Counter, Gauge, Histogram
 from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
-    KVConnectorPromMetrics,
-    KVConnectorStats,
-)
 from vllm.platforms import current_platform
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
-from vllm.v1.request import RequestStatus
 
-from kvxfer.control.address import is_wildcard
-from kvxfer.integrations.vllm import bootstrap, engine
-from kvxfer.integrations.vllm.decode_scheduler import DecodeScheduler
+from kvxfer.integrations.vllm import engine, internals
+from kvxfer.integrations.vllm.adapters import Adapters
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
-from kvxfer.integrations.vllm.directory import Directory
-from kvxfer.integrations.vllm.metrics import Mirror, Reporter
-from kvxfer.integrations.vllm.params import asks
-from kvxfer.integrations.vllm.prefill_scheduler import PrefillScheduler
+from kvxfer.integrations.vllm.listing import Listing
+from kvxfer.integrations.vllm.metrics import Reporter
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
+from kvxfer.integrations.vllm.scheduler import Scheduler
 from kvxfer.integrations.vllm.settings import Settings
-from kvxfer.integrations.vllm.step import Step
+from kvxfer.integrations.vllm.stats import PromMetrics, Stats
+from kvxfer.integrations.vllm.step import Report, Step
 
 REPORT_SECONDS = 1.0
-_NOT_COMPUTED = (
-    RequestStatus.FINISHED_ABORTED,
-    RequestStatus.FINISHED_ERROR,
-    RequestStatus.FINISHED_IGNORED,
-)
+
+# MultiConnector finds a child's class by its name, to read the child's metrics.
+with suppress(ValueError):  # the name is registered already
+    KVConnectorFactory.register_connector("KvxferConnector", __name__, "KvxferConnector")
 
 
 @dataclass
@@ -46,42 +41,17 @@ class Metadata(base.KVConnectorMetadata):
 
 
 @dataclass
-class Handshake(base.KVConnectorHandshakeMetadata):
-    address: str
+class WorkerMetadata(base.KVConnectorWorkerMetadata):
+    report: Report
 
-
-class Stats(KVConnectorStats):
-    data: dict[str, Any]
-
-    def reset(self) -> None:
-        self.data = {}
-
-    def aggregate(self, other: Any) -> "Stats":
-        self.data.setdefault("changes", []).extend(other.data.get("changes", ()))
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        self.report.add(other.report)
         return self
 
-    def reduce(self) -> dict[str, int | float]:
-        totals: dict[str, int | float] = {}
-        for name, _, _, labels, value in self.data.get("changes", ()):
-            if name == "kvxfer_transfers" and value:
-                key = f"{labels['direction']} {labels['outcome']}"
-                totals[key] = totals.get(key, 0) + int(value)
-        return totals
 
-    def is_empty(self) -> bool:
-        return not self.data
-
-
-class PromMetrics(KVConnectorPromMetrics):
-    def __init__(self, config: Any, types: Any, labelnames: Any, labelvalues: Any) -> None:
-        super().__init__(config, types, labelnames, labelvalues)
-        self._mirror = Mirror(
-            {kind.__name__.lower(): types[kind] for kind in (Counter, Gauge, Histogram)}
-        )
-
-    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        labels = zip(self._labelnames, self.per_engine_labelvalues[engine_idx], strict=True)
-        self._mirror.apply(transfer_stats_data.get("changes", ()), dict(labels))
+@dataclass
+class Handshake(base.KVConnectorHandshakeMetadata):
+    address: str
 
 
 class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -91,17 +61,14 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        _log_through_vllm()
         engine.check(vllm_config, kv_cache_config)
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         self._produces = self._kv_transfer_config.is_kv_producer
         self._consumes = self._kv_transfer_config.is_kv_consumer
         # In the scheduler.
-        self._prefill = PrefillScheduler(
-            math.lcm(*(group.block_size for group in kv_cache_config.transfer_groups)),
-            hold_last=engine.reuses_blocks_early(vllm_config, kv_cache_config),
-        )
-        self._decode = DecodeScheduler(Directory(self._settings))
-        self._bootstrap: bootstrap.Bootstrap | None = None
+        self._scheduler: Scheduler
+        self._listing = Listing(vllm_config, self._settings)
         # In a worker.
         self._sending: PrefillWorker | None = None
         self._receiving: DecodeWorker | None = None
@@ -119,45 +86,36 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             access |= KVCacheAccess.REGISTERS
         # On one host decode maps prefill's memory, never the reverse.
         mapped = kv_transfer_config.is_kv_producer and settings.transport in ("auto", "cuda-ipc")
-        if mapped and settings.export_fd and current_platform.is_cuda():
-            access |= KVCacheAccess.EXPORTS_FD
+        if mapped and settings.export_fd is not False and current_platform.is_cuda():
+            # vLLM refuses to start if we ask for descriptors and it has no extensible cache, which
+            # alone needs them. So we ask only the worker that goes on to allocate such a cache.
+            worker = internals.calling("WorkerBase")
+            if settings.export_fd or (worker and worker.cache_config.enable_extensible_kv_cache):
+                access |= KVCacheAccess.EXPORTS_FD
         return access
 
     def shutdown(self) -> None:
         self.unregister_kv_caches()
-        if self._bootstrap is not None:
-            self._bootstrap.close()
-            self._bootstrap = None
+        self._listing.close()
 
     # The scheduler's hooks.
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        host = internals.Engine(self, kv_cache_manager)
+        self._scheduler = Scheduler(self._vllm_config, self._kv_cache_config, self._settings, host)
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
-        settings, parallel = self._settings, self._vllm_config.parallel_config
-        workers = [metadata[rank].address for rank in sorted(metadata)]
-        # The ranks of one server share vLLM's random engine id, but for its suffix.
-        key = re.sub(r"(_dp\d+)+$", "", self._kv_transfer_config.engine_id) + settings.secret
-        if (dp_rank := self._dp_rank()) == 0:
-            if self._bootstrap is None:
-                self._bootstrap = bootstrap.Bootstrap(settings.host, settings.bootstrap_port, key)
-            self._bootstrap.add(0, workers)
-            return
-        host = settings.host
-        if is_wildcard(host):
-            host = "localhost" if parallel.local_engines_only else parallel.data_parallel_master_ip
-        bootstrap.register(host, settings.bootstrap_port, key, dp_rank, workers)
+        if self._produces:
+            self._listing.publish([metadata[rank].address for rank in sorted(metadata)])
 
     def on_new_request(self, request: Any) -> None:
-        if self._consumes and asks(request, "do_remote_prefill"):
-            self._decode.add(request)
-        elif self._produces and asks(request, "do_remote_decode") and self._prefill.add(request):
-            request.max_tokens = 1  # more would change blocks that are being sent
-            if engine.drops_tokens(self._kv_cache_config):
-                engine.drop_last_token(self._vllm_config, self._kv_cache_config, request)
+        self._scheduler.add(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._decode.match(request, num_computed_tokens)
+        count = self._scheduler.match(request, num_computed_tokens)
         return count, bool(count)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -171,32 +129,31 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         )
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if self._consumes and asks(request, "do_remote_prefill"):
-            self._decode.start(request, blocks.get_block_ids(), num_external_tokens)
-            request.kv_transfer_params["do_remote_prefill"] = False  # vLLM reads it too
+        self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Metadata:
-        step = self._prefill.plan(
-            scheduler_output.num_scheduled_tokens,
-            scheduler_output.preempted_req_ids or (),
-            scheduler_output.kv_connector_block_state.get_block_ids,
-        )
-        self._decode.plan(step)
-        return Metadata(step)
+        return Metadata(self._scheduler.plan(scheduler_output))
 
     def update_connector_output(self, connector_output: Any) -> None:
-        for request in connector_output.finished_recving or ():
-            self._decode.loaded(request)
+        metadata = connector_output.kv_connector_worker_meta
+        self._scheduler.update(
+            metadata.report if metadata else Report(),
+            connector_output.finished_sending or (),
+            connector_output.finished_recving or (),
+        )
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._decode.finish(request.request_id)
-        return self._prefill.finish(request, block_ids, request.status not in _NOT_COMPUTED), None
+    def request_finished_all_groups(
+        self, request: Any, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.finish(request, block_ids, self._listing.prefill)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def has_pending_push_work(self) -> bool:
-        return self._decode.busy
+        return self._scheduler.busy
 
     # A worker's hooks.
 
@@ -206,14 +163,18 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def on_kv_cache_ready(self) -> None:
         layout = engine.read_layout(self._vllm_config, self._kv_cache_config, self._tensors)
         settings, registry = self._settings, self._reporter.registry
+        adapters: Callable[[Any], str] = str
+        if lora_config := self._vllm_config.lora_config:
+            manager = internals.require("WorkerBase").model_runner.lora_manager
+            adapters = Adapters(manager, lora_config).digest
         if self._produces:
             parallel = self._vllm_config.parallel_config
             offset = (parallel.data_parallel_rank_local or 0) * parallel.world_size + parallel.rank
             port = settings.worker_port and settings.worker_port + offset
-            self._sending = PrefillWorker(layout, settings, registry, port)
+            self._sending = PrefillWorker(layout, settings, registry, port, adapters)
             self._ends.append(self._sending)
         if self._consumes:
-            self._receiving = DecodeWorker(layout, settings, registry)
+            self._receiving = DecodeWorker(layout, settings, registry, adapters)
             self._ends.append(self._receiving)
 
     def get_handshake_metadata(self) -> Handshake | None:
@@ -265,6 +226,12 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         loaded, failed = self._receiving.finished() if self._receiving else (set(), set())
         return base.KVConnectorTransferResults(sent, loaded, failed)
 
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        report = Report()
+        for end in self._ends:
+            report.add(end.report())
+        return WorkerMetadata(report) if report else None
+
     def get_kv_connector_stats(self) -> Stats | None:
         # Report after the last transfer too, as there may be no further step.
         fell_idle = self._was_busy and not any(end.busy for end in self._ends)
@@ -286,11 +253,10 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     ) -> PromMetrics:
         return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
-    def _dp_rank(self) -> int:
-        """This engine's rank among those behind its HTTP address, as a router counts them."""
-        parallel = self._vllm_config.parallel_config
-        if parallel.data_parallel_external_lb:
-            return 0
-        if parallel.data_parallel_hybrid_lb:
-            return int(parallel.data_parallel_rank_local or 0)
-        return int(parallel.data_parallel_index)
+
+def _log_through_vllm() -> None:
+    """vLLM configures only its own logger. An operator's handlers for ours take precedence."""
+    ours = logging.getLogger("kvxfer")
+    if not ours.handlers:
+        ours.parent = logging.getLogger("vllm")
+        ours.setLevel(ours.level)  # which makes it look up its inherited level again

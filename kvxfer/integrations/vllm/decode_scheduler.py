@@ -1,32 +1,74 @@
-"""Decode's decisions: which requests wait for a cache, and from whom."""
+"""Decode's decisions: which requests wait for a cache, from whom, and with or without blocks."""
 
 import logging
+import time
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+from kvxfer.contents import Contents
 from kvxfer.errors import printable
+from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.directory import Directory
-from kvxfer.integrations.vllm.params import Ticket, read_prefill, read_ticket
-from kvxfer.integrations.vllm.step import Load, Step, Tables
+from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.prompts import Prompt
+from kvxfer.integrations.vllm.step import Claim, Load, Report, Step, Tables
 
 log = logging.getLogger(__name__)
+PATIENCE_SECONDS = 1.0
+"""How long a load may hold blocks that others lack, while prefill has not begun on it."""
+
+
+class Blocks(Protocol):
+    """What can be done about the blocks of a request that vLLM counts as loading."""
+
+    def requeue(self, request: Any) -> None: ...
+
+    def set_aside(self, request: Any) -> None: ...
+
+    def keep_uncached(self, request: Any, table: int, index: int) -> bool: ...
 
 
 @dataclass
 class _Wanted:
+    request: Any
     ticket: Ticket
     sources: Future[list[str]]
+    prompt: Future[Prompt] | None = None
     skip: int = 0
+    needs_offer: bool = False
+    """It gave its blocks back, and takes none until prefill has begun on it."""
+    patient_until: float = 0.0
+    # What the workers have said of the load so far.
+    postponed: int = 0
+    missed: bool = False
+    partial: list[tuple[int, int]] = field(default_factory=list)
 
 
 class DecodeScheduler:
-    """A load that cannot start is still claimed, and then fails, so that vLLM's policy decides."""
+    """A load that cannot start still takes blocks, and then fails, so that vLLM's policy decides.
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+    shares_prefixes: vLLM's prefix cache is on, so a prompt's samples can share what one has loaded.
+    """
+
+    def __init__(
+        self,
+        directory: Directory,
+        describe: Callable[[Any], Future[Prompt]],
+        blocks: Blocks,
+        num_workers: int = 1,
+        shares_prefixes: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._directory, self._describe, self._blocks = directory, describe, blocks
+        self._num_workers, self._shares_prefixes, self._clock = num_workers, shares_prefixes, clock
+        # These are by vLLM's ids. The unclaimed are waiting too.
         self._waiting: dict[str, _Wanted] = {}
+        self._unclaimed: dict[str, _Wanted] = {}
         self._loading: dict[str, _Wanted] = {}
+        self._names: set[str] = set()  # of the tickets of all three
+        self._first_samples: dict[str, Any] = {}  # the request that loads each prompt
         self._unwanted: list[_Wanted] = []
         self._step = Step()
 
@@ -35,68 +77,153 @@ class DecodeScheduler:
         """Whether a prefill is yet to be told that it may free its blocks."""
         return bool(self._unwanted)
 
+    @property
+    def waiting(self) -> Collection[str]:
+        """The requests that want a cache, and have no blocks for it yet."""
+        return self._waiting.keys()
+
     def add(self, request: Any) -> None:
         """Take a request with `do_remote_prefill`."""
-        sources: Future[list[str]] = Future()
+        name = request.request_id
         try:
-            ticket = read_ticket(request)
-            others = (*self._waiting.values(), *self._loading.values())
-            if any(other.ticket.name == ticket.name for other in others):
+            ticket = params.read_ticket(request, params.wanted_transfer_id(request))
+            if ticket.name in self._names:
                 raise ValueError(f"the transfer_id of {ticket.name} is in use")
-            sources = self._directory.find(*read_prefill(request))
+            sources = self._directory.find(*params.read_prefill(request))
+        except params.Unpaired as why:
+            log.warning("decode computes request %s itself: %s", printable(name), why)
+            return
         except ValueError as error:
-            ticket = Ticket("", request.num_prompt_tokens - 1, b"")
+            sources = Future()
             sources.set_exception(error)
-        self._waiting[request.request_id] = _Wanted(ticket, sources)
+            wanted = _Wanted(request, Ticket("", request.num_prompt_tokens - 1), sources)
+        else:
+            wanted = _Wanted(request, ticket, sources, self._describe(request))
+            self._unclaimed[name] = wanted
+            self._names.add(ticket.name)
+            if request.abort_immediately:  # it stands for all that vLLM has just refused
+                self._unwanted.append(_Wanted(request, ticket.whole_request, sources))
+        self._waiting[name] = wanted
 
-    def match(self, request: Any, local_tokens: int) -> int | None:
+    def match(self, request: Any, local_tokens: int, model: Contents | None) -> int | None:
         """Return how many tokens will be loaded after the local ones, or None to be asked again."""
         if (wanted := self._waiting.get(request.request_id)) is None:
             return 0
-        if not wanted.sources.done():
+        self._blocks.set_aside(request)
+        if not wanted.sources.done() or wanted.needs_offer:
             return None
+        if wanted.prompt:
+            if model is None or not wanted.prompt.done() or self._follows(wanted):
+                return None
+            wanted.ticket = wanted.prompt.result().complete(wanted.ticket, model)
         wanted.skip = min(local_tokens, wanted.ticket.num_tokens)
         return wanted.ticket.num_tokens - wanted.skip
 
     def start(self, request: Any, tables: Tables, num_tokens: int) -> None:
         """The request has its blocks, and waits for `num_tokens` tokens.
 
-        There is one load for a request: after a failure or a preemption, vLLM computes the prompt.
+        vLLM may admit it with none whatever `match` said, for prompt logprobs or another connector.
+        After a failure or a preemption there is no second load, and vLLM computes the prompt.
         """
         name = request.request_id
-        if (wanted := self._waiting.pop(name, None)) is None:
-            return
-        ticket, error = wanted.ticket, wanted.sources.exception()
-        if not num_tokens:
-            if ticket.num_tokens and not error:
-                load = Load(None, ticket, tables, ticket.num_tokens, wanted.sources.result())
-                self._step.loads.append(load)
-        elif error or wanted.skip + num_tokens != ticket.num_tokens:
-            why = error or "vLLM wants only a part of it"
+        wanted = self._waiting.pop(name)
+        self._unclaimed.pop(name, None)
+        ticket = wanted.ticket
+        found = wanted.sources.done() and not wanted.sources.exception()
+        if not num_tokens and found and ticket.num_tokens and ticket.tag:
+            load = Load(None, ticket, tables, ticket.num_tokens, wanted.sources.result())
+            self._step.loads.append(load)
+            self._forget(wanted)
+        elif not num_tokens:
+            self._decline(wanted)
+        elif not found or wanted.skip + num_tokens != ticket.num_tokens:
+            why = wanted.sources.exception() or "vLLM wants only a part of it"
             log.warning("request %s gets no cache: %s", printable(name), why)
             self._step.failed.append(name)
-            self._unwanted.append(wanted)
+            self._decline(wanted)
         else:
+            wanted.patient_until = self._clock() + PATIENCE_SECONDS
             self._loading[name] = wanted
+            self._first_samples.setdefault(ticket.prompt, request)
             sources = wanted.sources.result()
             self._step.loads.append(Load(name, ticket, tables, wanted.skip, sources))
 
-    def loaded(self, name: str) -> None:
-        """A load has ended, well or not."""
-        self._loading.pop(name, None)
+    def update(self, report: Report, ended: Iterable[str]) -> None:
+        """Take what the workers say. The loads in `ended` have ended at all, well or not."""
+        for name in report.postponed:
+            if wanted := self._loading.get(name):
+                wanted.postponed += 1
+                wanted.needs_offer |= wanted.postponed == 1
+        for name in report.offered:
+            if wanted := self._loading.get(name) or self._waiting.get(name):
+                wanted.needs_offer = False
+        for name in report.missed:
+            if wanted := self._loading.get(name):
+                wanted.missed = True
+        for name, table, index in report.partial:
+            if wanted := self._loading.get(name):
+                wanted.partial.append((table, index))
+        for name in ended:
+            if wanted := self._loading.pop(name, None):
+                self._load_ended(wanted)
 
     def finish(self, name: str) -> None:
         """A request has ended, perhaps before its load."""
+        self._unclaimed.pop(name, None)
         if wanted := self._waiting.pop(name, None) or self._loading.pop(name, None):
-            self._unwanted.append(wanted)
+            self._decline(wanted)
 
-    def plan(self, step: Step) -> None:
-        """Add decode's work to the next step."""
+    def plan(self, step: Step, short: bool = False) -> None:
+        """Add decode's work to the next step. `short`: the engine lacks blocks, or is pausing."""
         step.loads, step.failed = self._step.loads, self._step.failed
         self._step = Step()
+        self._first_samples = {p: r for p, r in self._first_samples.items() if _is_loading(r)}
+        for name in [name for name, wanted in self._unclaimed.items() if wanted.sources.done()]:
+            wanted = self._unclaimed.pop(name)
+            if wanted.ticket.num_tokens and not wanted.sources.exception():
+                step.claims.append(Claim(name, wanted.ticket, wanted.sources.result()))
+        # Prefill may be waiting for blocks too, which a request in our own queue would free.
+        now = self._clock()
+        for wanted in self._loading.values() if short else ():
+            if now >= wanted.patient_until:
+                wanted.patient_until = now + PATIENCE_SECONDS
+                step.postponed.append(wanted.ticket)
         unwanted, self._unwanted = self._unwanted, []
         for wanted in unwanted:
             if not wanted.sources.done():
                 self._unwanted.append(wanted)
             elif not wanted.sources.exception():
                 step.declined.append((wanted.ticket, wanted.sources.result()))
+
+    def _follows(self, wanted: _Wanted) -> bool:
+        """Whether another sample is loading this prompt, which will then be in the prefix cache."""
+        first = self._first_samples.get(wanted.ticket.prompt)
+        return self._shares_prefixes and first is not None and _is_loading(first)
+
+    def _load_ended(self, wanted: _Wanted) -> None:
+        request = wanted.request
+        if wanted.postponed == self._num_workers:
+            wanted.postponed = 0
+            self._waiting[request.request_id] = wanted
+            self._blocks.requeue(request)
+        elif (
+            wanted.postponed  # by only some workers, as prefill began just then
+            or wanted.missed
+            or not all(self._blocks.keep_uncached(request, *block) for block in wanted.partial)
+        ):
+            self._blocks.requeue(request)
+            self._decline(wanted)
+        else:
+            self._forget(wanted)
+
+    def _decline(self, wanted: _Wanted) -> None:
+        self._forget(wanted)
+        self._unwanted.append(wanted)
+
+    def _forget(self, wanted: _Wanted) -> None:
+        self._names.discard(wanted.ticket.name)
+
+
+def _is_loading(request: Any) -> bool:
+    """This lasts until vLLM has put the request's blocks into its prefix cache."""
+    return bool(request.status.name == "WAITING_FOR_REMOTE_KVS")

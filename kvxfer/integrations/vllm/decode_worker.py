@@ -1,30 +1,52 @@
 """A decode worker's part: it receives caches between and during vLLM's steps."""
 
 import logging
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from kvxfer import Receiver, Transfer
+from kvxfer import Transfer
+from kvxfer.integrations.vllm.ends import DecodeEnd, Renewals, content_tag
 from kvxfer.integrations.vllm.layout import Layout
+from kvxfer.integrations.vllm.params import Ticket
 from kvxfer.integrations.vllm.settings import Settings
-from kvxfer.integrations.vllm.step import Load, Step
+from kvxfer.integrations.vllm.step import Claim, Load, Report, Step
 
 log = logging.getLogger(__name__)
+# Prefill needed the blocks, or a client has repeated its request id.
+_MISSES = ("limit", "duplicate")
 
 
 class DecodeWorker:
-    """Call it from the thread, and on the stream, that runs the model."""
+    """Call it from the thread, and on the stream, that runs the model.
 
-    def __init__(self, layout: Layout, settings: Settings, registry: CollectorRegistry) -> None:
+    adapters: gives the digest of a ticket's adapter.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        settings: Settings,
+        registry: CollectorRegistry,
+        adapters: Callable[[Any], str] = str,
+    ) -> None:
         self._layout, self._settings, self._registry = layout, settings, registry
+        self._adapters = adapters
+        # These are by the tickets' names.
+        self._claims = Renewals[Claim](settings.timeout)
+        self._postponed: dict[str, Claim] = {}
         self._loads: dict[str, tuple[Load, Transfer]] = {}
         self._declined: set[str] = set()
+        # These have vLLM's ids.
+        self._ended: set[str] = set()
         self._failed: set[str] = set()
+        self._report = Report()
         self.open()
 
     def open(self) -> None:
         """Start, or start again after `close`."""
-        self._receiver = Receiver(
+        self._receiver = DecodeEnd(
             self._layout.cache,
             listen=None,
             registry=self._registry,
@@ -42,51 +64,109 @@ class DecodeWorker:
     def begin(self, step: Step) -> None:
         self._failed.update(step.failed)
         for load in step.loads:
-            self._expect(load, load.ticket.first_id)
+            self._forget_claim(load.ticket)
+            self._expect(load)
+        for ticket in step.postponed:
+            self._postpone(ticket)
         for ticket, sources in step.declined:
-            _, transfer = self._loads.get(ticket.name, (None, None))
-            for id in (ticket.first_id, ticket.second_id):
-                if transfer is not None and transfer.id == id:
-                    self._declined.add(ticket.name)
-                    transfer.cancel()
-                else:
-                    self._receiver.reject(id, "decode aborted the request", source=sources)
+            self._decline(ticket, sources)
+        for claim in step.claims:
+            self._claims.add(claim.ticket.name, claim)
+        for _, ticket, sources in (*step.claims, *self._claims.due()):
+            self._receiver.claim(self._current_id(ticket), sources, self._settings.timeout)
 
     def finished(self) -> tuple[set[str], set[str]]:
         """Return the requests whose loads have ended, each once, and those of them that failed."""
         self._receiver.finished()
-        loaded: set[str] = set()
         for load, transfer in [entry for entry in self._loads.values() if entry[1].done]:
-            ticket, error = load.ticket, transfer.error
-            del self._loads[ticket.name]
-            wanted = ticket.name not in self._declined
-            self._declined.discard(ticket.name)
-            if wanted and error and error.reason == "cancelled" and transfer.id == ticket.first_id:
-                self._expect(load, ticket.second_id)  # prefill was preempted, or rejects this too
-            elif load.request is not None:
-                if wanted and error:
-                    log.warning("%s did not arrive: %s", transfer.id, error)
-                (self._failed if error else loaded).add(load.request)
-        failed, self._failed = self._failed, set()
-        return loaded | failed, failed
+            del self._loads[load.ticket.name]
+            self._settle(load, transfer)
+        ended, failed, self._ended, self._failed = self._ended, self._failed, set(), set()
+        return ended | failed, failed
 
-    def _expect(self, load: Load, id: str) -> None:
-        ticket = load.ticket
+    def report(self) -> Report:
+        for name, claim in list(self._postponed.items()):
+            if not self._receiver.unoffered(self._current_id(claim.ticket)):
+                del self._postponed[name]
+                self._report.offered.append(claim.request)
+        report, self._report = self._report, Report()
+        return report
+
+    def _settle(self, load: Load, transfer: Transfer) -> None:
+        ticket, error = load.ticket, transfer.error
+        wanted = ticket.name not in self._declined
+        self._declined.discard(ticket.name)
+        exact = transfer.id in self._receiver.exact_windows
+        self._receiver.exact_windows.discard(transfer.id)
+        if wanted and transfer.id != self._current_id(ticket):
+            self._expect(load)  # prefill was preempted, or rejects this too
+        elif load.request is None:
+            return
+        elif not error:
+            self._ended.add(load.request)
+            partial = self._layout.partial_blocks(ticket.num_tokens, load.skip, exact)
+            self._report.partial += [(load.request, *block) for block in partial]
+        elif error.reason in _MISSES:
+            self._miss(load, error)
+        else:
+            if wanted:
+                log.warning("%s did not arrive: %s", transfer.id, error)
+            self._failed.add(load.request)
+
+    def _current_id(self, ticket: Ticket) -> str:
+        error = self._receiver.failure(ticket.first_id)
+        return ticket.second_id if error and error.reason == "cancelled" else ticket.first_id
+
+    def _expect(self, load: Load) -> None:
+        ticket, id = load.ticket, self._current_id(load.ticket)
+        if ticket.name in self._loads or self._receiver.used(id):
+            self._miss(load, "its id was used before")
+            return
         try:
-            if ticket.name in self._loads:
-                raise ValueError("its transfer_id is in use")
             transfer = self._receiver.expect(
                 id,
                 self._layout.blocks(load.tables, ticket.num_tokens),
                 ticket.num_tokens,
                 skip_tokens=load.skip,
                 timeout=self._settings.timeout,
-                tag=ticket.tag,
+                tag=content_tag(ticket, self._layout, self._adapters),
                 source=load.sources,
             )
         except ValueError as error:
             log.warning("cannot load %s: %s", ticket.name, error)
+            self._decline(ticket, load.sources)
             if load.request is not None:
                 self._failed.add(load.request)
         else:
             self._loads[ticket.name] = load, transfer
+
+    def _miss(self, load: Load, why: object) -> None:
+        if load.request is not None:
+            log.warning("decode computes %s itself: %s", load.ticket.name, why)
+            self._ended.add(load.request)
+            self._report.missed.append(load.request)
+
+    def _postpone(self, ticket: Ticket) -> None:
+        load, transfer = self._loads.get(ticket.name, (None, None))
+        if load and load.request and transfer and self._receiver.postpone(transfer):
+            del self._loads[ticket.name]
+            self._postponed[ticket.name] = claim = Claim(load.request, ticket, load.sources)
+            self._claims.add(ticket.name, claim)
+            self._ended.add(load.request)
+            self._report.postponed.append(load.request)
+
+    def _decline(self, ticket: Ticket, sources: Sequence[str]) -> None:
+        self._forget_claim(ticket)
+        _, transfer = self._loads.get(ticket.name, (None, None))
+        for id in (ticket.first_id, ticket.second_id):
+            if transfer is not None and transfer.id == id:
+                self._declined.add(ticket.name)
+                transfer.cancel()
+            else:
+                # A prefill rank that owes us nothing ignores a refusal, but is done once asked.
+                self._receiver.claim(id, sources, self._settings.timeout)
+                self._receiver.reject(id, "decode does not want it", source=sources)
+
+    def _forget_claim(self, ticket: Ticket) -> None:
+        self._claims.remove(ticket.name)
+        self._postponed.pop(ticket.name, None)

@@ -1,13 +1,13 @@
 """What we read from vLLM's configuration and model, and what we refuse at start."""
 
-import hashlib
-import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
+from kvxfer.integrations.vllm.digests import digest
 from kvxfer.integrations.vllm.layout import Format, Layout
 
 _STATES = ("MambaManager", "CircularBufferManager")
@@ -70,10 +70,7 @@ def read_layout(config: Any, cache_config: Any, tensors: dict[str, torch.Tensor]
         if name in owners
     }
     own = {name: tensors[name] for name in formats}
-    scales = {
-        name: [float(getattr(modules.get(name), f"_{part}_scale_float", 1)) for part in "kv"]
-        for name in formats
-    }
+    scales = read_scales(modules, formats)
     # Where each head has its own scale, a rank knows only the largest of its own.
     ranks = _gather(get_tp_group(), scales)
     scales = {name: [max(rank[name][i] for rank in ranks) for i in (0, 1)] for name in scales}
@@ -87,6 +84,19 @@ def read_layout(config: Any, cache_config: Any, tensors: dict[str, torch.Tensor]
         tp_size=get_tp_group().world_size,
         tp_rank=get_tp_group().rank_in_group,
     )
+
+
+def read_scales(modules: Mapping[str, Any], names: Iterable[str]) -> dict[str, list[float]]:
+    """The static scales of each layer's K and V."""
+    return {
+        name: [float(getattr(modules.get(name), f"_{part}_scale_float", 1)) for part in "kv"]
+        for name in names
+    }
+
+
+def cache_dtype(config: Any) -> str:
+    dtype, own = str(config.cache_config.cache_dtype), str(config.model_config.dtype)
+    return {"auto": own.removeprefix("torch."), "fp8": "fp8_e4m3"}.get(dtype, dtype)
 
 
 def _format(config: Any, cache_config: Any, table: int, spec: Any, module: Any) -> Format:
@@ -141,18 +151,13 @@ def _kv_heads(config: Any, spec: Any) -> int | None:
 
 
 def _fingerprint(config: Any, scales: dict[str, list[float]]) -> str:
+    """What a peer compares if it cannot compare contents. Such peers rely on its exact form."""
     model = config.model_config
-    dtype = str(config.cache_config.cache_dtype)
-    dtype = {"auto": str(model.dtype).removeprefix("torch."), "fp8": "fp8_e4m3"}.get(dtype, dtype)
     rope = getattr(model.hf_text_config, "rope_parameters", None)
     return (
-        f"{model.served_model_name} revision={model.revision} cache={dtype} "
-        f"rope={_digest(rope)} scales={_digest(scales)}"
+        f"{model.served_model_name} revision={model.revision} cache={cache_dtype(config)} "
+        f"rope={digest(rope, 8)} scales={digest(scales, 8)}"
     )
-
-
-def _digest(data: object) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()[:8]
 
 
 def _gather(group: Any, value: Any) -> list[Any]:

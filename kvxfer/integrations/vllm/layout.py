@@ -16,6 +16,7 @@ import torch
 
 from kvxfer import CacheGroup, CacheSpec, KVCache
 from kvxfer.integrations.vllm.step import Tables
+from kvxfer.plan import moved_tokens
 from kvxfer.spec import ITEM_BYTES, dtype_name
 
 # A row is one token of one head, as the shape says: K then V, or MLA's latent.
@@ -100,7 +101,7 @@ class Layout:
             groups.append(replace(group, **fields))
             self._tables.append(_Table(group.name, form, split))
 
-        digest = hashlib.sha256(" ".join(names).encode()).hexdigest()[:8]
+        self.names_digest = hashlib.sha256(" ".join(names).encode()).hexdigest()[:8]
         spec = CacheSpec(
             len(names),
             # The groups state their own geometry.
@@ -111,7 +112,7 @@ class Layout:
             dtype="uint8",
             tp_size=tp_size,
             tp_rank=tp_rank,
-            model=f"{model} layers={digest}",
+            model=f"{model} layers={self.names_digest}",
             layers=list(self.layers.values()),
             groups=groups,
         )
@@ -134,6 +135,19 @@ class Layout:
                 ids = np.maximum(ids[:, None] * split + np.arange(split), -1).ravel()
             blocks[group] = ids
         return blocks
+
+    def partial_blocks(self, num_tokens: int, skip: int, exact: bool) -> set[tuple[int, int]]:
+        """Return the table and entry of each block whose first rows a load leaves out.
+
+        exact: windows came without the rows before them. Otherwise they began with a block as
+        kvxfer sees it, which is smaller than vLLM's if the back end splits that.
+        """
+        found = set()
+        for group, (_, form, _) in zip(self.cache.spec.held_groups, self._tables, strict=True):
+            first = moved_tokens(group, num_tokens, skip, whole=not exact).start
+            if form.window and first % form.block_size:
+                found.add((form.table, first // form.block_size))
+        return found
 
 
 def _view(

@@ -1,13 +1,20 @@
 """Prefill's decisions: which tokens of which request leave in which step."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from kvxfer.contents import Contents
 from kvxfer.errors import printable
-from kvxfer.integrations.vllm.params import Ticket, read_ticket
-from kvxfer.integrations.vllm.step import Chunk, Step, Tables
+from kvxfer.integrations.vllm import params
+from kvxfer.integrations.vllm.held import HeldCaches
+from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.prompts import Prompt
+from kvxfer.integrations.vllm.step import Chunk, Report, Step, Tables
+from kvxfer.limits import REMEMBERED
 
 log = logging.getLogger(__name__)
 
@@ -15,9 +22,12 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Send:
     request: Any
+    transfer_id: str
     ticket: Ticket
+    prompt: Future[Prompt]
     upto: int = 0
     second: bool = False
+    withdrawn: bool = False
 
 
 class PrefillScheduler:
@@ -31,30 +41,63 @@ class PrefillScheduler:
         succeed in the time between the reuse of its blocks and our hearing of it.
     """
 
-    def __init__(self, block_size: int, hold_last: bool = False) -> None:
-        self._block_size = block_size
+    def __init__(
+        self,
+        block_size: int,
+        held: HeldCaches,
+        describe: Callable[[Any], Future[Prompt]],
+        hold_last: bool = False,
+    ) -> None:
+        self._block_size, self._held, self._describe = block_size, held, describe
         self._hold_last = hold_last
         self._sends: dict[str, _Send] = {}
         self._names: set[str] = set()
+        # For each header: how often it has come before, and the tickets of its latest coming.
+        self._headers: OrderedDict[str, tuple[int, list[str]]] = OrderedDict()
         self._step = Step()
 
     def add(self, request: Any) -> bool:
         """Take a request with `do_remote_decode`. Returns whether its cache will be sent."""
+        name = request.request_id
         try:
-            ticket = read_ticket(request)
+            transfer_id = params.given_transfer_id(request) or self._own_transfer_id(request)
+            ticket = params.read_ticket(request, transfer_id)
             if ticket.name in self._names:
                 raise ValueError(f"the transfer_id of {ticket.name} is in use")
         except ValueError as error:
-            log.warning("request %s sends no cache: %s", printable(request.request_id), error)
+            log.warning("request %s sends no cache: %s", printable(name), error)
             return False
-        if not ticket.num_tokens:
-            return False
-        if request.skip_reading_external_kv:  # decode computes such a prompt itself
-            self._step.withdrawn.append((request.request_id, ticket))
-            return False
-        self._sends[request.request_id] = _Send(request, ticket)
+        self._sends[name] = send = _Send(request, transfer_id, ticket, self._describe(request))
         self._names.add(ticket.name)
+        if not ticket.num_tokens or request.skip_reading_external_kv:
+            self._withdraw(send)  # decode computes such a prompt itself
+        else:
+            self._step.arrived.append((name, ticket))
+        return not send.withdrawn
+
+    def admit(self, request: Any, model: Contents | None) -> bool:
+        """Return whether a request may be computed now, by a model with these contents."""
+        if (send := self._sends.get(request.request_id)) is None or send.withdrawn:
+            return True
+        if model is None or not send.prompt.done():
+            return False
+        send.ticket = send.prompt.result().complete(send.ticket, model)
         return True
+
+    def model_changed(self, concerns: Callable[[Any], bool]) -> None:
+        """A cache that two models would have made is of use to neither."""
+        for send in self._sends.values():
+            if send.request.num_computed_tokens and concerns(send.request):
+                self._withdraw(send)
+
+    def answer(self, request: Any, prefill: params.Prefill, tp_size: int) -> dict[str, Any] | None:
+        """What a router is told of a request that is about to `finish`."""
+        if (send := self._sends.get(request.request_id)) is None:
+            return None
+        answer = params.answer(request, send.transfer_id, prefill, tp_size)
+        if send.prompt.done() and (media := send.prompt.result().media):
+            answer["remote_media"] = media
+        return answer
 
     def finish(self, request: Any, tables: Tables, completed: bool) -> bool:
         """Returns whether vLLM must keep the request's blocks until the workers report it."""
@@ -63,36 +106,69 @@ class PrefillScheduler:
             return False
         ticket = send.ticket
         self._names.remove(ticket.name)
-        if not completed or request.num_computed_tokens < ticket.num_tokens:
-            self._step.withdrawn.append((name, ticket))
+        if send.withdrawn or not completed or request.num_computed_tokens < ticket.num_tokens:
+            self._withdraw(send)
             if not send.upto:
                 return False
         elif send.upto < ticket.num_tokens:
             chunk = Chunk(name, ticket, tables, ticket.num_tokens, send.second, computed=True)
             self._step.chunks.append(chunk)
         self._step.held.append(name)
+        self._held.add(name, sum(len(table) - table.count(0) for table in tables))
         return True
+
+    def update(self, report: Report, sent: Iterable[str]) -> None:
+        """Take what the workers say. The blocks of the requests in `sent` are free."""
+        self._held.claimed(report.claimed)
+        self._held.remove([*report.refused, *sent])
+        self._step.evicted += report.refused
 
     def plan(
         self,
         scheduled: Mapping[str, int],
         preempted: Iterable[str],
         tables: Callable[[str], Tables],
+        short: bool = False,
+        stuck: bool = False,
     ) -> Step:
-        """Return the next step, given how many tokens of each request it computes."""
+        """Return the next step, given how many tokens of each request it computes.
+
+        `short` and `stuck` are as for `HeldCaches.evict`.
+        """
         step, self._step = self._step, Step()
+        step.evicted += self._held.evict(short, stuck)
         for name in preempted:
             if (send := self._sends.get(name)) and send.upto:
                 send.upto, send.second = 0, True
                 step.preempted.append(name)
         for name, count in scheduled.items():
-            if (send := self._sends.get(name)) is None or send.second:
+            if (send := self._sends.get(name)) is None or send.second or send.withdrawn:
                 continue
             upto = self._sendable(send, send.request.num_computed_tokens + count)
             if upto > send.upto:
                 send.upto = upto
                 step.chunks.append(Chunk(name, send.ticket, tables(name), upto))
         return step
+
+    def _own_transfer_id(self, request: Any) -> str:
+        """The one that decode works out from X-Request-Id, unless clients repeat that header.
+
+        Only routers that pass a client's header on allow that, and those relay our answer.
+        """
+        transfer_id = params.transfer_id_of(params.header_of(request))
+        name = params.read_ticket(request, transfer_id).name
+        repeats, names = self._headers.pop(transfer_id, (0, []))
+        if name in names:
+            repeats, names = repeats + 1, []
+        self._headers[transfer_id] = repeats, [*names, name]
+        if len(self._headers) > REMEMBERED:
+            self._headers.popitem(last=False)
+        return f"{transfer_id}+{repeats}" if repeats else transfer_id
+
+    def _withdraw(self, send: _Send) -> None:
+        if not send.withdrawn:
+            send.withdrawn = True
+            self._step.withdrawn.append((send.request.request_id, send.ticket))
 
     def _sendable(self, send: _Send, computed: int) -> int:
         total = send.ticket.num_tokens

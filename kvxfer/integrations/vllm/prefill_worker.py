@@ -1,30 +1,47 @@
 """A prefill worker's part: it sends each layer while the next is computed."""
 
 import logging
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from kvxfer import Sender, Transfer, TransferError
+from kvxfer import Transfer, TransferError
 from kvxfer.control.address import format_address, parse_address
+from kvxfer.integrations.vllm.ends import PrefillEnd, Renewals, content_tag
 from kvxfer.integrations.vllm.layout import Layout
+from kvxfer.integrations.vllm.params import Ticket
 from kvxfer.integrations.vllm.settings import Settings
-from kvxfer.integrations.vllm.step import Chunk, Step
+from kvxfer.integrations.vllm.step import Chunk, Report, Step
 
 log = logging.getLogger(__name__)
+_LOOK_SECONDS = 0.25  # most caches leave sooner, and the scheduler need not hear of their claims
 
 
 class PrefillWorker:
-    """Call it from the thread, and on the stream, that runs the model."""
+    """Call it from the thread, and on the stream, that runs the model.
+
+    adapters: gives the digest of a ticket's adapter.
+    """
 
     def __init__(
-        self, layout: Layout, settings: Settings, registry: CollectorRegistry, port: int = 0
+        self,
+        layout: Layout,
+        settings: Settings,
+        registry: CollectorRegistry,
+        port: int = 0,
+        adapters: Callable[[Any], str] = str,
     ) -> None:
         self._layout, self._settings, self._registry = layout, settings, registry
-        self._port = port
+        self._port, self._adapters = port, adapters
         # None stands for a send that was refused.
         self._sends: dict[str, tuple[Chunk, Transfer | None]] = {}
+        self._unfinished = Renewals[Ticket](settings.timeout)
         self._held: set[str] = set()
+        self._unclaimed: set[str] = set()
+        self._look_at = 0.0
         self._computing: list[Transfer] = []
         self._layers_due: dict[str, int] = {}
         self.open()
@@ -32,7 +49,7 @@ class PrefillWorker:
     def open(self) -> None:
         """Start, or start again on the same port after `close`."""
         listen = format_address(self._settings.host, self._port)
-        self._sender = Sender(
+        self._sender = PrefillEnd(
             self._layout.cache, listen=listen, registry=self._registry, **self._settings.common
         )
         self.address = self._sender.address
@@ -62,7 +79,13 @@ class PrefillWorker:
     def begin(self, step: Step) -> None:
         """Start a step's sends, before its forward pass."""
         self.end()
+        for request, ticket in step.arrived:
+            self._unfinished.add(request, ticket)
+        for ticket in self._unfinished.due():
+            for id in (ticket.first_id, ticket.second_id):
+                self._sender.keep(id, self._settings.timeout)
         for request, ticket in step.withdrawn:
+            self._unfinished.remove(request)
             _, transfer = self._sends.get(request, (None, None))
             why = "prefill aborted the request, or has nothing for it"
             self._sender.reject(ticket.second_id, why)
@@ -79,7 +102,13 @@ class PrefillWorker:
                 self._sender.ready(layer, computed)
         if self._computing:
             self._layers_due = dict(self._layout.layers)
+        for request in step.held:
+            self._unfinished.remove(request)
         self._held.update(step.held)
+        self._unclaimed.update(step.held)
+        for request in step.evicted:
+            if transfer := self._sends.get(request, (None, None))[1]:
+                self._sender.evict(transfer)
 
     def save(self, name: str) -> None:
         """Announce a layer whose writes for this step have all been queued."""
@@ -104,7 +133,21 @@ class PrefillWorker:
                 self._sends.pop(request, None)
                 free.add(request)
         self._held -= free
+        self._unclaimed -= free
         return free
+
+    def report(self) -> Report:
+        report = Report()
+        if self._unclaimed and time.monotonic() > self._look_at:
+            self._look_at = time.monotonic() + _LOOK_SECONDS
+            for request in self._unclaimed:
+                chunk, transfer = self._sends.get(request, (None, None))
+                if chunk and self._sender.failure(chunk.ticket.whole_request.first_id):
+                    report.refused.append(request)
+                elif transfer and self._sender.claimed(transfer):
+                    report.claimed.append(request)
+            self._unclaimed.difference_update(report.refused, report.claimed)
+        return report
 
     def _send(self, chunk: Chunk) -> Transfer | None:
         ticket, timeout = chunk.ticket, self._settings.timeout
@@ -117,11 +160,10 @@ class PrefillWorker:
                     blocks=blocks,
                     num_tokens=ticket.num_tokens,
                     timeout=timeout,
-                    tag=ticket.tag,
+                    tag=content_tag(ticket, self._layout, self._adapters),
                     upto=chunk.upto,
                 )
             elif transfer is not None:
-                transfer.renew(timeout)
                 transfer.extend(blocks=blocks, upto=chunk.upto)
         except ValueError as error:
             log.warning("cannot send %s: %s", ticket.name, error)

@@ -5,6 +5,7 @@ import ipaddress
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,9 @@ class Settings:
     transport: str = "auto"
     timeout: float = 120.0
     checksum: bool = False
-    copy_at_end: bool = False
-    export_fd: bool = True
+    check_weights: bool = True
+    copy_at_end: bool | None = None
+    export_fd: bool | None = None
     network: Network = field(default_factory=Network)
 
     @classmethod
@@ -47,9 +49,10 @@ class Settings:
         checks.integer("bootstrap_port", self.bootstrap_port, 1, 65535)
         checks.integer("worker_port", self.worker_port, 0, 65535)
         checks.choice("transport", self.transport, TRANSPORTS)
-        checks.seconds("timeout", self.timeout)
-        for name in ("insecure", "checksum", "copy_at_end", "export_fd"):
-            if not isinstance(getattr(self, name), bool):
+        object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
+        for name in ("insecure", "checksum", "check_weights", "copy_at_end", "export_fd"):
+            automatic = getattr(self, name) is None and getattr(Settings, name) is None
+            if not (automatic or isinstance(getattr(self, name), bool)):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
         if not isinstance(self.secret_file, str | None):
             raise ValueError("secret_file must be a path")
@@ -59,7 +62,7 @@ class Settings:
         ):
             raise ValueError(f"prefill_hosts must list names, addresses or networks, not {hosts!r}")
 
-    @property
+    @cached_property
     def secret(self) -> str:
         """The text of the secrets, or "" if there is none."""
         if self.secret_file:

@@ -1,7 +1,7 @@
-"""What the scheduler tells every worker in one engine step."""
+"""What the scheduler tells every worker in one engine step, and what the workers tell it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from kvxfer.integrations.vllm.params import Ticket
@@ -34,18 +34,59 @@ class Load(NamedTuple):
     sources: Sequence[str]
 
 
+class Claim(NamedTuple):
+    """Decode: a request has no blocks yet, and prefill is to keep its cache."""
+
+    request: str
+    ticket: Ticket
+    sources: Sequence[str]
+
+
 @dataclass
 class Step:
     # Prefill. Requests are named by vLLM's ids.
+    arrived: list[tuple[str, Ticket]] = field(default_factory=list)
+    """New requests, for which decode is to keep waiting."""
     preempted: list[str] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     withdrawn: list[tuple[str, Ticket]] = field(default_factory=list)
     """Requests whose cache will not be sent after all."""
     held: list[str] = field(default_factory=list)
     """Finished requests, whose blocks vLLM keeps until each worker reports them."""
+    evicted: list[str] = field(default_factory=list)
+    """Held requests that must give their blocks up."""
     # Decode.
+    claims: list[Claim] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
+    postponed: list[Ticket] = field(default_factory=list)
+    """Loads that are to give their blocks back, if prefill has not begun on them."""
     failed: list[str] = field(default_factory=list)
     """Requests that wait for a load which cannot start."""
     declined: list[tuple[Ticket, Sequence[str]]] = field(default_factory=list)
     """Caches that are no longer wanted, and their sources."""
+
+
+@dataclass
+class Report:
+    """Each list has a request once for every worker that says so."""
+
+    # Prefill.
+    claimed: list[str] = field(default_factory=list)
+    """Held requests that a decode has asked for."""
+    refused: list[str] = field(default_factory=list)
+    """Held requests that no decode will ask for."""
+    # Decode. All but `offered` come no later than the end of the request's load.
+    postponed: list[str] = field(default_factory=list)
+    offered: list[str] = field(default_factory=list)
+    """Postponed requests that need wait no longer."""
+    missed: list[str] = field(default_factory=list)
+    """Loads that found no cache, though nothing has failed. Decode computes these prompts."""
+    partial: list[tuple[str, int, int]] = field(default_factory=list)
+    """Blocks that a load has filled only in part: the request, the table, and the entry."""
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def add(self, other: "Report") -> None:
+        for each in fields(self):
+            getattr(self, each.name).extend(getattr(other, each.name))

@@ -1,0 +1,89 @@
+"""What we need of vLLM that its connector interface does not give.
+
+A connector is told nothing of pauses, of new weights, or of the worker that it runs in. All our
+reaching past that interface starts here.
+"""
+
+import functools
+import logging
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from kvxfer.errors import SetupError, printable
+
+log = logging.getLogger(__name__)
+_STORE_NEEDS_WHOLE_BLOCKS = (
+    "decode computes request %s itself: beside another connector, a sliding window needs a "
+    "current kvxfer at prefill, with a block size that is a multiple of decode's"
+)
+
+
+def calling(kind: str) -> Any:
+    """The nearest object of a vLLM class of this name that has called us, or None."""
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_locals.get("self")
+        if any(base.__name__ == kind for base in type(caller).__mro__):
+            return caller
+    return None
+
+
+def require(kind: str) -> Any:
+    if (found := calling(kind)) is None:
+        raise SetupError(f"KvxferConnector does not fit this vLLM: it finds no {kind}")
+    return found
+
+
+def watch(owner: Any, method: str, callback: Callable[..., None]) -> None:
+    """After each call of one object's method that returns, pass its arguments to `callback`."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        callback(*args, **kwargs)
+        return result
+
+    setattr(owner, method, watched)
+
+
+class Engine:
+    """The engine that is making the calling scheduler."""
+
+    def __init__(self, connector: Any, kv_cache_manager: Any) -> None:
+        self.core = require("EngineCore")
+        self._scheduler = require("SchedulerInterface")
+        self._manager = kv_cache_manager
+        self._beside_others = self._scheduler.connector is not connector
+
+    @property
+    def paused(self) -> bool:
+        return bool(self._scheduler.pause_state.name != "UNPAUSED")
+
+    def requeue(self, request: Any) -> None:
+        """Take back the blocks of a load that is about to be reported, as if it had not begun.
+
+        This is what vLLM does after a failed load if its policy is to recompute.
+        """
+        request.num_computed_tokens = 0
+        self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    def set_aside(self, request: Any) -> None:
+        """vLLM keeps room for a requeued request, as it expects to compute that at once."""
+        self._scheduler._unreserve_parked(request)
+
+    def keep_uncached(self, request: Any, table: int, index: int) -> bool:
+        """Keep a loading request's blocks, up to this entry of a table, out of the prefix cache.
+
+        Returns False if that is not enough, as a store beside us would still save them.
+        """
+        if self._beside_others:
+            log.warning(_STORE_NEEDS_WHOLE_BLOCKS, printable(request.request_id))
+            return False
+        cached = self._manager.coordinator.single_type_managers[table].num_cached_block
+        cached[request.request_id] = max(cached.get(request.request_id, 0), index + 1)
+        return True
+
+    def forget_prefixes(self) -> None:
+        """Unlike vLLM's own reset, this works while blocks are in use."""
+        self._manager.evict_blocks(set(range(self._manager.block_pool.num_gpu_blocks)))

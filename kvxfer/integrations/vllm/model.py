@@ -1,0 +1,154 @@
+"""What in an engine's model decides a cache's bytes, and when that changes."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from kvxfer.contents import Contents
+from kvxfer.integrations.vllm.checkpoint import sample_checkpoints
+from kvxfer.integrations.vllm.digests import digest
+from kvxfer.integrations.vllm.engine import cache_dtype, read_scales
+from kvxfer.integrations.vllm.internals import watch
+from kvxfer.integrations.vllm.weights import Sample, digest_weights, sample_weights, without_experts
+
+log = logging.getLogger(__name__)
+# Whatever changes weights reaches the workers through the first two. Programs that go around the
+# engine still have to call the third.
+_MAY_CHANGE_WEIGHTS = ("collective_rpc", "wake_up", "reset_prefix_cache")
+_READ_ONLY_CALLS = ("has_incomplete_weight_update", "compute_weight_checksums")
+# These keys of a model's configuration are names, serve other ends, or are compared elsewhere.
+_IDLE_KEYS = {"architectures", "auto_map", "initializer_range", "transformers_version", "use_cache"}
+_IDLE_KEYS |= {"bos_token_id", "eos_token_id", "pad_token_id"}
+_IDLE_KEYS |= {"dtype", "torch_dtype", "quantization_config"}
+
+
+class _Worker(NamedTuple):
+    weights: Sample
+    has_draft: bool
+    scales: dict[str, list[float]]
+    long_rope: bool
+    configuration: str
+
+
+class Model:
+    """Lives in the scheduler. `core` is vLLM's EngineCore, whose workers have loaded the model."""
+
+    def __init__(self, config: Any, core: Any, background: Executor) -> None:
+        self._config, self._core = config, core
+        self._stale = False
+        self._adapters: set[tuple[str, str]] = set()
+        self._replaced_adapters: set[str] = set()
+        self._contents, has_draft = self._read()
+        self._weights_at_start = self._contents["weights"]
+        models = [config.model_config]
+        if has_draft:
+            models.append(config.speculative_config.draft_model_config)
+        self._checkpoint = background.submit(sample_checkpoints, config, models)
+        for method in _MAY_CHANGE_WEIGHTS:
+            watch(core, method, self._called)
+        watch(core, "add_lora", self._adapter_added)
+
+    @property
+    def contents(self) -> Contents | None:
+        """As of the last `refresh`. None for a moment after the start, while files are read."""
+        if not self._checkpoint.done():
+            return None
+        if (weights := self._contents["weights"]) == self._weights_at_start:
+            weights = self._checkpoint.result() | weights
+        return self._contents | {"weights": weights}
+
+    def refresh(self) -> Callable[[Any], bool] | None:
+        """If something has changed, return a test of which requests it concerns.
+
+        The workers must be awake.
+        """
+        replaced, self._replaced_adapters = self._replaced_adapters, set()
+        if self._stale:
+            self._stale, before = False, self._contents
+            self._contents = self._read()[0]
+            if self._contents != before:
+                return lambda _: True
+        if replaced:
+            return lambda request: getattr(request.lora_request, "lora_name", None) in replaced
+        return None
+
+    def _called(self, method: object = None, *_: object, **__: object) -> None:
+        self._stale |= method not in _READ_ONLY_CALLS
+
+    def _adapter_added(self, lora_request: Any) -> None:
+        # vLLM's prefix cache knows an adapter by these two alone.
+        key = lora_request.lora_name, lora_request.lora_path
+        if key in self._adapters:
+            self._replaced_adapters.add(lora_request.lora_name)
+        self._adapters.add(key)
+
+    def _read(self) -> tuple[dict[str, dict[str, str]], bool]:
+        began, config = time.monotonic(), self._config
+        workers: list[_Worker] = self._core.model_executor.collective_rpc(_read_worker)
+        weights, model = digest_weights(w.weights for w in workers), config.model_config
+        in_memory = {"memory without experts": digest(without_experts(weights))}
+        # Otherwise some of the experts are in other engines.
+        if config.parallel_config.data_parallel_size == 1:
+            in_memory = {"memory": digest(weights)} | in_memory
+        # Where each head has its own scale, a rank knows only the largest of its own.
+        scales: dict[str, list[float]] = {}
+        for name, pair in (item for worker in workers for item in worker.scales.items()):
+            scales[name] = list(map(max, pair, scales.get(name, pair)))
+        rope = getattr(model.hf_text_config, "rope_parameters", None)
+        quantized = [model.quantization_config, getattr(model.hf_config, "quantization_config", 0)]
+        contents = {
+            "weights": in_memory,
+            "precision": {"value": f"{model.dtype} {model.quantization} {_plain(quantized)}"},
+            # Each release of these adds keys, so others have only the most telling one in common.
+            "configuration": {
+                f"vLLM {version('vllm')} with transformers {version('transformers')}": (
+                    workers[0].configuration
+                ),
+                "RoPE": digest(rope),
+            },
+            "long RoPE": {"value": str(any(worker.long_rope for worker in workers))},
+            "cache format": {"value": f"{cache_dtype(config)} scales={digest(scales, 8)}"},
+        }
+        log.info("sampled the model in %.2f s: %s", time.monotonic() - began, contents)
+        return contents, any(worker.has_draft for worker in workers)
+
+
+def _read_worker(worker: Any) -> _Worker:
+    """Runs in each of vLLM's workers."""
+    config, model = worker.vllm_config, worker.get_model()
+    layers = config.compilation_config.static_forward_context
+    weights = sample_weights(model)
+    draft = worker.get_draft_model() if config.speculative_config else None
+    has_draft = draft is not None and not set(layers.values()).isdisjoint(draft.modules())
+    if has_draft:
+        weights |= sample_weights(draft, "draft")  # type: ignore[arg-type]
+    return _Worker(
+        weights,
+        has_draft,
+        {name: pair for name, pair in read_scales(layers, layers).items() if pair != [1, 1]},
+        # Phi-3 and its kin choose their frequencies by max_model_len.
+        any(getattr(module, "use_long_rope", False) for module in model.modules()),
+        _plain(config.model_config.hf_config.to_dict()),
+    )
+
+
+def _plain(data: object) -> str:
+    """A digest of a configuration, without its names and paths."""
+
+    def kept(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return list(map(kept, value))
+        if not isinstance(value, dict):
+            return value
+        return {
+            str(key): kept(item)
+            for key, item in value.items()
+            if item is not None
+            and key not in _IDLE_KEYS
+            and not (str(key).startswith("_") or str(key).endswith("_path"))
+        }
+
+    return digest(kept(data), 8)

@@ -1,0 +1,120 @@
+"""The connector's part in vLLM's scheduler: it joins prefill's and decode's decisions."""
+
+import math
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from kvxfer.integrations.vllm import engine
+from kvxfer.integrations.vllm.decode_scheduler import DecodeScheduler
+from kvxfer.integrations.vllm.directory import Directory
+from kvxfer.integrations.vllm.held import HeldCaches
+from kvxfer.integrations.vllm.internals import Engine
+from kvxfer.integrations.vllm.model import Model
+from kvxfer.integrations.vllm.params import Prefill, asks
+from kvxfer.integrations.vllm.prefill_scheduler import PrefillScheduler
+from kvxfer.integrations.vllm.prompts import Prompts
+from kvxfer.integrations.vllm.settings import Settings
+from kvxfer.integrations.vllm.step import Report, Step, Tables
+
+_NOT_COMPUTED = (
+    RequestStatus.FINISHED_ABORTED,
+    RequestStatus.FINISHED_ERROR,
+    RequestStatus.FINISHED_IGNORED,
+)
+
+
+class Scheduler:
+    """No call waits for a peer. One that follows a change of weights waits for our own workers."""
+
+    def __init__(self, config: Any, cache_config: Any, settings: Settings, host: Engine) -> None:
+        self._config, self._cache_config, self._host = config, cache_config, host
+        self._produces = config.kv_transfer_config.is_kv_producer
+        self._consumes = config.kv_transfer_config.is_kv_consumer
+        self._unchecked = () if settings.check_weights else ("weights", "precision")
+        background = ThreadPoolExecutor(2, "kvxfer-hash")
+        self._model = Model(config, host.core, background)
+        describe = Prompts(config.model_config.model, background).describe
+        self._prefill = PrefillScheduler(
+            math.lcm(*(group.block_size for group in cache_config.transfer_groups)),
+            HeldCaches(cache_config.num_blocks, time.monotonic),
+            describe,
+            hold_last=engine.reuses_blocks_early(config, cache_config),
+        )
+        self._decode = DecodeScheduler(
+            Directory(settings),
+            describe,
+            host,
+            config.parallel_config.world_size,
+            shares_prefixes=config.cache_config.enable_prefix_caching,
+        )
+        # vLLM does not say that it lacks blocks. It asks about a request, and then gives it none.
+        self._asked_in_vain = False
+
+    @property
+    def busy(self) -> bool:
+        return self._decode.busy
+
+    def add(self, request: Any) -> None:
+        if self._consumes and asks(request, "do_remote_prefill"):
+            self._decode.add(request)
+        elif self._produces and asks(request, "do_remote_decode") and self._prefill.add(request):
+            request.max_tokens = 1  # more would change blocks that are being sent
+            if engine.drops_tokens(self._cache_config):
+                engine.drop_last_token(self._config, self._cache_config, request)
+
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        if self._model_changed():
+            return None  # the prefix that vLLM has just found is outdated
+        model = self._model.contents
+        if not self._prefill.admit(request, model):
+            return None
+        checked = model and {name: model[name] for name in model if name not in self._unchecked}
+        count = self._decode.match(request, local_tokens, checked)
+        self._asked_in_vain = count is not None
+        return count
+
+    def allocated(self, request: Any, blocks: Any, num_tokens: int) -> None:
+        self._asked_in_vain = False
+        if request.request_id in self._decode.waiting:
+            self._decode.start(request, blocks.get_block_ids(), num_tokens)
+            request.kv_transfer_params["do_remote_prefill"] = False  # vLLM reads it too
+
+    def plan(self, output: Any) -> Step:
+        scheduled, preempted = output.num_scheduled_tokens, output.preempted_req_ids or ()
+        if scheduled:
+            self._model_changed()
+        paused = self._host.paused
+        short, self._asked_in_vain = self._asked_in_vain or bool(preempted), False
+        # Two servers in both roles may each hold a cache for which the other has no room.
+        stuck = paused or (short and not scheduled and bool(self._decode.waiting))
+        tables = output.kv_connector_block_state.get_block_ids
+        step = self._prefill.plan(scheduled, preempted, tables, short, stuck)
+        self._decode.plan(step, short or paused)
+        return step
+
+    def update(self, report: Report, sent: Iterable[str], loaded: Iterable[str]) -> None:
+        self._prefill.update(report, sent)
+        self._decode.update(report, loaded)
+
+    def finish(
+        self, request: Any, tables: Tables, prefill: Prefill | None
+    ) -> tuple[bool, dict[str, Any] | None]:
+        """Return whether vLLM must keep the request's blocks, and what to tell the router."""
+        self._decode.finish(request.request_id)
+        completed, answer = request.status not in _NOT_COMPUTED, None
+        if completed and prefill:
+            tp_size = self._config.parallel_config.tensor_parallel_size
+            answer = self._prefill.answer(request, prefill, tp_size)
+        return self._prefill.finish(request, tables, completed), answer
+
+    def _model_changed(self) -> bool:
+        if not (concerns := self._model.refresh()):
+            return False
+        # What the old model computed must not leave, or be built on, under the new one's name.
+        self._host.forget_prefixes()
+        self._prefill.model_changed(concerns)
+        return True

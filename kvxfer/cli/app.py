@@ -9,6 +9,7 @@ from kvxfer.cli import (
     bench_kernels,
     bench_rdma,
     bench_transfer,
+    bench_ttft,
     daemons,
     doctor,
     install_pyverbs,
@@ -56,6 +57,7 @@ app.command()(daemons.loopback)
 app.command()(status.status)
 app.command()(doctor.doctor)
 app.command()(install_pyverbs.install_pyverbs)
+bench.command()(bench_ttft.ttft)
 bench.command()(bench_transfer.transfer)
 bench.command()(bench_transfer.reference)
 bench.command()(bench_transfer.latency)

@@ -1,11 +1,14 @@
 """A network namespace with only loopback, for the calling thread and all that it starts."""
 
 import ctypes
+import fcntl
 import os
-import subprocess
+import socket
+import struct
 from contextlib import contextmanager
 
 CLONE_NEWNET = 0x40000000
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
 @contextmanager
@@ -16,7 +19,8 @@ def only_loopback():
             why = os.strerror(ctypes.get_errno())
             raise OSError(f"no network namespace ({why}): run as root, or under `unshare -rn`")
         try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            with socket.socket() as any_socket:
+                fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
             yield
         finally:
             if libc.setns(outside.fileno(), CLONE_NEWNET):

@@ -7,10 +7,16 @@ Dense causal decoder models only. K and V are stored as vLLM's AVX2 kernel store
 import torch
 import torch.nn.functional as F
 
+BY_TOKEN = False
+"""Store each token's K and then its V instead, as the GPU back ends do."""
+
 
 def _views(kc, vc):
     """Logical [block, head, token, dim] views of K, which is kept transposed, and V."""
     b, h, n, d = kc.shape
+    if BY_TOKEN:
+        rows = (kc.stride(0), kc.stride(1), 2 * d, 1)
+        return kc.as_strided(kc.shape, rows), kc.as_strided(kc.shape, rows, kc.storage_offset() + d)
     return kc.as_strided((b, h, n, d), (kc.stride(0), kc.stride(1), 1, n)), vc
 
 

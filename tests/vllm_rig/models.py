@@ -1,0 +1,137 @@
+"""Writes tiny random models and adapters. It runs in vLLM's environment: KIND SEED FOLDER."""
+
+import json
+import sys
+from pathlib import Path
+
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+SMALL = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "head_dim": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+TEMPLATE = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }} {% else %}"
+    "{% for part in m.content %}{{ part.text or '<image>' }} {% endfor %}{% endif %}{% endfor %}w9"
+)
+
+
+def tokenizer(last_words=(), **special):
+    listed = [*(f"w{i}" for i in range(512 - len(last_words))), *last_words]
+    vocabulary = {word: i for i, word in enumerate(listed)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        chat_template=TEMPLATE,
+        extra_special_tokens=special,
+    )
+
+
+def dense(folder):
+    transformers.MistralForCausalLM(
+        transformers.MistralConfig(**SMALL, sliding_window=None)
+    ).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+
+
+def window(folder):
+    kinds = ["sliding_attention", "full_attention"] * 2
+    config = transformers.Gemma3TextConfig(**SMALL, sliding_window=128, layer_types=kinds)
+    transformers.Gemma3ForCausalLM(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+
+
+def vision(folder):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(
+            **sizes,
+            hidden_act="gelu",
+            num_hidden_layers=2,
+            image_size=32,
+            patch_size=4,
+            initializer_factor=5.0,
+        ),
+        text_config=transformers.MistralConfig(
+            **SMALL, sliding_window=None, architectures=["MistralForCausalLM"]
+        ),
+        image_token_index=511,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM reads the names that published checkpoints have.
+    saved = safetensors.torch.load((path := folder / "model.safetensors").read_bytes())
+    renamed = {k.replace("vision_tower.", "vision_tower.vision_model."): saved[k] for k in saved}
+    safetensors.torch.save_file(renamed, path)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    transformers.LlavaProcessor(
+        images,
+        tokenizer(["<image>"], image_token="<image>"),
+        4,
+        "default",
+        TEMPLATE,
+        num_additional_image_tokens=1,
+    ).save_pretrained(folder)
+
+
+def mrope(folder):
+    """Qwen2-VL, whose positions trail the tokens after an image. It needs torchvision."""
+    names = ["<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|image_pad|>"]
+    template = TEMPLATE.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [8, 12, 12]}
+    config = transformers.Qwen2VLConfig(
+        text_config=SMALL | {"hidden_size": 256, "rope_parameters": rope},
+        vision_config={
+            "depth": 1,
+            "embed_dim": 64,
+            "num_heads": 1,
+            "hidden_size": 256,
+        },
+        vision_start_token_id=508,
+        vision_end_token_id=509,
+        video_token_id=510,
+        image_token_id=511,
+    )
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
+    sizes = {"min_pixels": 224 * 224, "max_pixels": 224 * 224}
+    transformers.Qwen2VLProcessor(
+        transformers.Qwen2VLImageProcessor(**sizes),
+        tokenizer(names, image_token=names[3], video_token=names[2], first=names[0], last=names[1]),
+        transformers.Qwen2VLVideoProcessor(**sizes),
+        template,
+    ).save_pretrained(folder)
+
+
+def adapter(folder):
+    """A LoRA adapter for `dense`."""
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{part}.weight": (
+            0.1 * torch.randn(shape)
+        )
+        for layer in range(4)
+        for part, shape in (("A", (8, 128)), ("B", (128, 8)))
+    }
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+if __name__ == "__main__":
+    kind, seed, folder = sys.argv[1:]
+    torch.manual_seed(int(seed))
+    globals()[kind](Path(folder))
+    Path(folder, "complete").touch()

@@ -103,7 +103,16 @@ def engine(tmp_path_factory):
             stack.enter_context(each)
         for role, flags in (("kv_producer", ()), ("kv_consumer", ("--language-model-only",))):
             model = tiny("mrope", on_gpu=True)
-            each = GpuEngine(model, role, "--enforce-eager", "--dtype", "bfloat16", *flags)
+            each = GpuEngine(
+                model,
+                role,
+                "--enforce-eager",
+                "--dtype",
+                "bfloat16",
+                "--max-model-len",
+                2048,
+                *flags,
+            )
             engines["mrope", role] = stack.enter_context(each)
         yield lambda *name: engines[name].wait()
 

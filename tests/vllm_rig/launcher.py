@@ -17,11 +17,10 @@ from unittest.mock import Mock
 import psutil
 
 
-def run(job):
+def run(job, network):
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with open(job["network"]) as network:
-        assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
+    assert ctypes.CDLL(None).setns(network, 0) == 0
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for fd in (1, 2):
         os.dup2(os.open(job["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), fd)
@@ -44,12 +43,15 @@ def main():
         sys.modules["transformers.models.pixtral.image_processing_pixtral"] = Mock()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
+        job = json.loads(line)
+        network = os.open(job["network"], os.O_RDONLY)  # now, as the caller may soon leave it
         if pid := os.fork():
+            os.close(network)
             print(pid, file=answers)
             continue
         try:
             answers.close()
-            run(json.loads(line))
+            run(job, network)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -145,7 +145,7 @@ class Engine(Server):
             *("--kv-transfer-config", json.dumps(wrap(connector(role, policy, **settings)))),
             *("--disable-uvicorn-access-log", *self.defaults, *flags),
         ]
-        log = Path(os.environ.get("VLLM_TEST_LOGS", _scratch.name), f"{port}-{role}.log")
+        log = Path(os.environ.get("ENGINE_LOGS", _scratch.name), f"{port}-{role}.log")
         self._stall_file = log.with_suffix(".stall")
         environment = {
             "STALL_FILE": str(self._stall_file),

@@ -139,13 +139,13 @@ def test_vllm_and_its_router_accept_their_flags_and_decode_may_dial_prefill(pods
     env = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
     with only_loopback():
         said = output(ROOT / ".venv-vllm/bin/python", "-c", VLLM_PARSERS, input=lines, env=env)
-    *engines, [(prefill_url, bootstrap_port)], [decode_url] = json.loads(said.splitlines()[-1])
+    *engines, [(prefill_url, _)], [decode_url] = json.loads(said.splitlines()[-1])
     prefill, decode = (Settings.parse(config) for _, config in engines)
 
     for name, url, (port, config) in zip(names, (prefill_url, decode_url), engines, strict=False):
         assert url == f"http://{name}-0.{name}:{port}" and port == ports(pods[name])["http"]
         assert Path(config["secret_file"]) == secret_of(pods[name])
-    assert bootstrap_port == prefill.bootstrap_port
+    assert ports(pods["vllm-prefill"])["bootstrap"] == prefill.bootstrap_port
     assert prefill.network.advertise == urlsplit(prefill_url).hostname
     assert decode.may_dial(prefill.network.advertise) and not decode.may_dial("example.com")
 

@@ -93,6 +93,32 @@ def test_a_prompt_during_which_the_weights_change_is_not_delivered(rig):
         reload(rig.prefill, tiny("dense"))
 
 
+def test_a_load_that_began_under_decodes_old_weights_is_not_used_or_cached(rig):
+    for_prefill, for_decode = halves(body := completion(100), rig.prefill)
+    decoding = send(rig.decode, for_decode)
+    wait_until(lambda: rig.decode.holds_blocks, "the load waits")
+    try:
+        reload(rig.decode, tiny("dense", 1))
+        ask(rig.prefill, for_prefill)
+        assert [answer(decoding), ask(rig.decode, body)] == [alone(rig.decode, body)] * 2
+    finally:
+        reload(rig.decode, tiny("dense"))
+
+
+def test_an_adapter_that_vllm_reads_again_from_changed_files_pairs_only_once_reloaded(
+    rig, tmp_path
+):
+    folder, body = shutil.copytree(tiny("adapter"), tmp_path / "a"), completion(100, model="law")
+    load_adapter(rig.prefill, "law", folder)
+    ask(rig.prefill, body)
+    load_adapter(rig.prefill, "evicts it", tiny("adapter"))
+    shutil.copytree(tiny("adapter", 1), folder, dirs_exist_ok=True)
+    load_adapter(rig.decode, "law", folder)
+    assert_refused(rig.prefill, rig.decode, body, "adapter")
+    load_adapter(rig.prefill, "law", folder)
+    assert_pairs(rig.prefill, rig.decode, body)
+
+
 def test_adapters_pair_by_what_was_loaded_and_not_by_name_or_path(rig, tmp_path):
     ours, theirs = (shutil.copytree(tiny("adapter"), tmp_path / name) for name in "ab")
     load_adapter(rig.prefill, "sql", ours)
@@ -118,6 +144,7 @@ def others(rig):
         "configuration": Engine(
             tiny("dense"), "kv_consumer", "--hf-overrides", '{"rms_norm_eps": 0.1}'
         ),
+        "unchecked": Engine(tiny("dense", 1), "kv_consumer", check_weights=False),
         "dtype": Engine(tiny("dense"), "kv_consumer", "--dtype", "bfloat16"),
     }
     yield {name: engine.start() for name, engine in engines.items()}
@@ -136,3 +163,9 @@ def others(rig):
 def test_a_difference_at_start_is_refused_by_name_and_frees_prefill(rig, others, differs, word):
     for _ in range(2):
         assert_refused(rig.prefill, others[differs].wait(), completion(100), word)
+
+
+def test_an_operator_may_accept_other_weights(rig, others):
+    counts = Counts(decode := others["unchecked"].wait())
+    assert answer(in_turn(rig.prefill, decode, completion(100)))
+    assert counts.loaded == 99

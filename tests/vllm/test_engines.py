@@ -158,8 +158,7 @@ def test_the_responses_api_needs_a_transfer_id_and_without_one_is_computed_at_on
     with Router([rig.prefill], rig.decode, mooncake=mooncake) as router:
         assert router.wait().call("POST", "/v1/responses", body)[0] == 200
     assert bool(counts.loaded) == mooncake
-    rig.prefill.post("/pause")  # to which the unclaimed cache gives way
-    rig.prefill.post("/resume")
+    rig.prefill.drop_held_caches()
 
 
 @pytest.mark.parametrize(

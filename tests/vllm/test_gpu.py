@@ -23,11 +23,11 @@ from tests.vllm_rig.requests import (
     completion,
     halves,
     in_turn,
-    relayed,
     send,
     together,
     tokens,
     uncached,
+    without_images,
 )
 from tests.vllm_rig.servers import GpuEngine, beside, tiny, wait_until
 
@@ -290,14 +290,14 @@ def test_a_decode_without_the_vision_tower_gets_the_m_rope_delta(engine):
     prefill, decode = engine("mrope", "kv_producer"), engine("mrope", "kv_consumer")
     # The image takes 66 tokens, and the template one.
     body = about((200, 0, 0), " ".join(f"w{token}" for token in tokens(62)))
-    counted = prefill.post("/v1/chat/completions", body | {"return_token_ids": True})
-    prompt, expected = json.loads(counted)["prompt_token_ids"], ask(prefill, body)
-    assert len(prompt) == 2 * BLOCK + 1
 
     def continued(**changes):
-        params = relayed(prefill, body)["kv_transfer_params"]
-        assert params["mrope_position_delta"] == 8 - 64
-        return ask(decode, completion(prompt, kv_transfer_params=params | changes))
+        for_decode = without_images(prefill, body)
+        assert len(for_decode["prompt"]) == 2 * BLOCK + 1
+        assert for_decode["kv_transfer_params"]["mrope_position_delta"] == 8 - 64
+        for_decode["kv_transfer_params"] |= changes
+        return ask(decode, for_decode)
 
-    assert continued() == pytest.approx(expected, abs=0.01)
-    assert continued(mrope_position_delta=None) != pytest.approx(expected, abs=0.01)
+    moved = continued()
+    expected = pytest.approx(ask(prefill, body), abs=0.01)
+    assert moved == expected and continued(mrope_position_delta=None) != expected

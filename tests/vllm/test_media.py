@@ -1,6 +1,5 @@
 """Real engines with a tiny vision model compare images by content."""
 
-import json
 import shutil
 from types import SimpleNamespace
 
@@ -12,13 +11,12 @@ from tests.vllm_rig.requests import (
     alone,
     answer,
     ask,
-    completion,
     halves,
     in_turn,
-    relayed,
     status,
     tokens,
     uncached,
+    without_images,
 )
 from tests.vllm_rig.servers import Engine, serving, tiny
 
@@ -62,12 +60,14 @@ def test_decode_may_get_the_tokens_without_their_images_and_still_tells_those_ap
     text, answers = question(), []
     for colour in ((255, 255, 0), (0, 0, 90)):
         body = about(colour, text)
-        expanded = json.loads(
-            rig.counting.post("/v1/chat/completions", body | {"return_token_ids": True})
-        )
-        params = relayed(rig.counting, body)["kv_transfer_params"]
-        answers.append(
-            ask(rig.hashing, completion(expanded["prompt_token_ids"], kv_transfer_params=params))
-        )
+        answers.append(ask(rig.hashing, without_images(rig.counting, body)))
         assert answers[-1] == alone(rig.counting, body)
     assert answers[0] != pytest.approx(answers[1], abs=0.01)
+
+
+def test_a_decode_without_the_images_fails_rather_than_compute_their_tokens(rig):
+    body = about((0, 255, 255), question())
+    for_decode = without_images(rig.counting, body)
+    rig.counting.drop_held_caches()
+    assert status(rig.hashing, for_decode) == 500
+    assert ask(rig.hashing, without_images(rig.counting, body)) == alone(rig.counting, body)

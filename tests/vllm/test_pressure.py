@@ -149,3 +149,14 @@ def test_a_silent_prefill_does_not_stall_other_requests(engines, fields):
 def test_prompt_logprobs_are_computed_by_decode_and_hold_nothing(engines):
     expected = alone(engines[1], body := completion(100, echo=True))
     assert answer(in_turn(*engines, body)) == expected
+
+
+def test_an_unclaimed_cache_gives_way_to_a_loaded_request_that_lacks_one_more_block(engines):
+    prefill, both = engines
+    expected = alone(both, body := completion(6 * 32 + 1))
+    for_prefill, for_decode = halves(body, prefill)
+    decoding = send(both, for_decode)
+    wait_until(lambda: both.holds_blocks, "the load has its six blocks")
+    ask(both, halves(completion(150), both)[0])
+    ask(prefill, for_prefill)
+    assert answer(decoding) == expected

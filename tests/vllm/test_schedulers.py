@@ -209,3 +209,12 @@ def test_decode_computes_a_prompt_of_which_some_worker_lacks_a_part(decode, repo
     decode.blocks.requeue.assert_called_once_with(req)
     assert decode.scheduler.match(req, 0, MODEL) == 0
     assert len(plan(decode.scheduler).declined) == 1
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+def test_a_load_is_dropped_if_the_model_changes_before_vllm_has_cached_it(decode, arrived):
+    start_load(decode, req := request())
+    decode.scheduler.update(Report(), ["r"] * arrived)
+    decode.scheduler.model_changed(lambda _: True)
+    decode.scheduler.update(Report(), ["r"])
+    decode.blocks.requeue.assert_called_once_with(req)

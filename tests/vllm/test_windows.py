@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.vllm_rig.requests import Counts, alone, answer, completion, in_turn, together, tokens
+from tests.vllm_rig.requests import (
+    Counts,
+    alone,
+    answer,
+    ask,
+    completion,
+    halves,
+    in_turn,
+    together,
+    tokens,
+)
 from tests.vllm_rig.servers import BY_TOKEN, Engine, serving, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -48,3 +58,15 @@ def test_a_window_arrives_wherever_it_begins(engines, ours, theirs, length):
     expected, counts = alone(engines[theirs], body := completion(length)), Counts(engines[theirs])
     assert answer(in_turn(engines[ours], engines[theirs], body)) == expected
     assert counts.loaded == length - 1
+
+
+def test_loads_that_miss_do_not_wait_for_each_others_blocks(engines):
+    """To compute a prompt takes more blocks than to load it, as only its window is loaded."""
+    small = ("--num-gpu-blocks-override", 33, "--max-model-len", 320)
+    prefill, body = engines[32], completion([tokens(300), tokens(300)])
+    with Engine(tiny("window"), "kv_consumer", *BY_TOKEN, *small) as decode:
+        expected = alone(decode.wait(), body)
+        for_prefill, for_decode = halves(body, prefill)
+        ask(prefill, for_prefill)
+        prefill.drop_held_caches()
+        assert ask(decode, for_decode) == expected

@@ -9,6 +9,7 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry
 
+from kvxfer import Receiver
 from kvxfer.bench import vllm_worker
 from kvxfer.bench.vllm_worker import paged_cache
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
@@ -251,6 +252,14 @@ def test_a_claim_is_reported_and_a_cache_evicted_after_it_is_a_miss(pair):
     decode.begin(Step(loads=[load]))
     assert poll(decode) == ARRIVED and decode.report().missed == ["d"]
     assert target.holds_exactly([])
+
+
+def test_every_cache_counts_as_claimed_while_a_decode_that_cannot_claim_is_linked(pair):
+    source, prefill, target, *_ = pair
+    with Receiver(target.layout.cache, listen=None, registry=CollectorRegistry()) as older:
+        older.connect(prefill.address)
+        forward(prefill, chunks=[source.chunk()], held=["p"])
+        assert until(lambda: prefill.report().claimed) == ["p"]
 
 
 def test_a_claim_ends_with_its_decode(start):

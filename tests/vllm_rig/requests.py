@@ -122,6 +122,13 @@ def relayed(prefill, body):
     return body | {"kv_transfer_params": json.loads(text)["kv_transfer_params"]}
 
 
+def without_images(prefill, body):
+    """As `relayed`, but decode gets the tokens to which prefill has expanded a chat."""
+    expanded = json.loads(prefill.post("/v1/chat/completions", body | {"return_token_ids": True}))
+    params = relayed(prefill, body)["kv_transfer_params"]
+    return completion(expanded["prompt_token_ids"], kv_transfer_params=params)
+
+
 class Counts:
     """Where an engine's prompt tokens have come from since this was made."""
 

@@ -189,6 +189,10 @@ class Engine(Server):
         text = self.post("/collective_rpc", {"method": method, "kwargs": kwargs})
         return text and json.loads(text)["results"][0]
 
+    def drop_held_caches(self):
+        self.post("/pause")  # to which they give way
+        self.post("/resume")
+
     def said(self, *words):
         """The lines of its log that have all these words."""
         return [x for x in self.log.read_text().splitlines() if all(word in x for word in words)]

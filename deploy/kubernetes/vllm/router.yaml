@@ -26,12 +26,10 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --vllm-pd-disaggregation
-            - --kv-connector=mooncake # the router's dialect; Mooncake is not needed
             - --worker-startup-timeout-secs=1800
             # Repeat these for each replica.
             - --prefill
             - http://vllm-prefill-0.vllm-prefill:8000
-            - "8998"
             - --decode
             - http://vllm-decode-0.vllm-decode:8000
           ports:

@@ -11,6 +11,7 @@ from kvxfer.contents import Contents
 from kvxfer.errors import printable
 from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.directory import Directory
+from kvxfer.integrations.vllm.internals import is_loading
 from kvxfer.integrations.vllm.params import Ticket
 from kvxfer.integrations.vllm.prompts import Prompt
 from kvxfer.integrations.vllm.step import Claim, Load, Report, Step, Tables
@@ -24,8 +25,6 @@ class Blocks(Protocol):
     """What can be done about the blocks of a request that vLLM counts as loading."""
 
     def requeue(self, request: Any) -> None: ...
-
-    def set_aside(self, request: Any) -> None: ...
 
     def keep_uncached(self, request: Any, table: int, index: int) -> bool: ...
 
@@ -69,6 +68,7 @@ class DecodeScheduler:
         self._loading: dict[str, _Wanted] = {}
         self._names: set[str] = set()  # of the tickets of all three
         self._first_samples: dict[str, Any] = {}  # the request that loads each prompt
+        self._arrived: list[Any] = []  # requests whose blocks vLLM is yet to cache
         self._unwanted: list[_Wanted] = []
         self._step = Step()
 
@@ -109,7 +109,6 @@ class DecodeScheduler:
         """Return how many tokens will be loaded after the local ones, or None to be asked again."""
         if (wanted := self._waiting.get(request.request_id)) is None:
             return 0
-        self._blocks.set_aside(request)
         if not wanted.sources.done() or wanted.needs_offer:
             return None
         if wanted.prompt:
@@ -167,6 +166,14 @@ class DecodeScheduler:
             if wanted := self._loading.pop(name, None):
                 self._load_ended(wanted)
 
+    def model_changed(self, concerns: Callable[[Any], bool]) -> None:
+        """What was asked for under the old model must not enter the new one's prefix cache."""
+        for wanted in self._loading.values():
+            wanted.missed |= concerns(wanted.request)
+        for request in filter(is_loading, self._arrived):
+            if concerns(request):
+                self._blocks.requeue(request)
+
     def finish(self, name: str) -> None:
         """A request has ended, perhaps before its load."""
         self._unclaimed.pop(name, None)
@@ -177,7 +184,8 @@ class DecodeScheduler:
         """Add decode's work to the next step. `short`: the engine lacks blocks, or is pausing."""
         step.loads, step.failed = self._step.loads, self._step.failed
         self._step = Step()
-        self._first_samples = {p: r for p, r in self._first_samples.items() if _is_loading(r)}
+        self._first_samples = {p: r for p, r in self._first_samples.items() if is_loading(r)}
+        self._arrived = list(filter(is_loading, self._arrived))
         for name in [name for name, wanted in self._unclaimed.items() if wanted.sources.done()]:
             wanted = self._unclaimed.pop(name)
             if wanted.ticket.num_tokens and not wanted.sources.exception():
@@ -198,12 +206,12 @@ class DecodeScheduler:
     def _follows(self, wanted: _Wanted) -> bool:
         """Whether another sample is loading this prompt, which will then be in the prefix cache."""
         first = self._first_samples.get(wanted.ticket.prompt)
-        return self._shares_prefixes and first is not None and _is_loading(first)
+        return self._shares_prefixes and first is not None and is_loading(first)
 
     def _load_ended(self, wanted: _Wanted) -> None:
         request = wanted.request
         if wanted.postponed == self._num_workers:
-            wanted.postponed = 0
+            wanted.postponed, wanted.missed = 0, False
             self._waiting[request.request_id] = wanted
             self._blocks.requeue(request)
         elif (
@@ -214,6 +222,7 @@ class DecodeScheduler:
             self._blocks.requeue(request)
             self._decline(wanted)
         else:
+            self._arrived.append(request)
             self._forget(wanted)
 
     def _decline(self, wanted: _Wanted) -> None:
@@ -222,8 +231,3 @@ class DecodeScheduler:
 
     def _forget(self, wanted: _Wanted) -> None:
         self._names.discard(wanted.ticket.name)
-
-
-def _is_loading(request: Any) -> bool:
-    """This lasts until vLLM has put the request's blocks into its prefix cache."""
-    return bool(request.status.name == "WAITING_FOR_REMOTE_KVS")

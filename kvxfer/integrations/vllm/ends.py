@@ -33,9 +33,11 @@ class PrefillEnd(Sender):
             self._life.keep(id, seconds)
 
     def claimed(self, transfer: Transfer) -> bool:
+        """Whether a decode wants it, or may: an older one asks only once it has the blocks."""
         with self._reactor:
             send = self._attempt_of(transfer)
-            return bool(send and send.legs)
+            older = any(peer.route and not peer.route.by_content for peer in self._home.peers)
+            return bool(send and (send.legs or older))
 
     def failure(self, id: str) -> TransferError | None:
         with self._reactor:

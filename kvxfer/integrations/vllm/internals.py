@@ -47,6 +47,11 @@ def watch(owner: Any, method: str, callback: Callable[..., None]) -> None:
     setattr(owner, method, watched)
 
 
+def is_loading(request: Any) -> bool:
+    """This lasts until vLLM has put the request's blocks into its prefix cache."""
+    return bool(request.status.name == "WAITING_FOR_REMOTE_KVS")
+
+
 class Engine:
     """The engine that is making the calling scheduler."""
 
@@ -60,17 +65,32 @@ class Engine:
     def paused(self) -> bool:
         return bool(self._scheduler.pause_state.name != "UNPAUSED")
 
+    @property
+    def has_loaded_waiting(self) -> bool:
+        """Whether a request has its cache, from any connector, and still does not run."""
+        return not all(map(is_loading, self._scheduler.kv_holding_waiting))
+
     def requeue(self, request: Any) -> None:
-        """Take back the blocks of a load that is about to be reported, as if it had not begun.
+        """Take back the blocks of a load that has ended or is about to, as if it had not begun.
 
         This is what vLLM does after a failed load if its policy is to recompute.
         """
         request.num_computed_tokens = 0
         self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
-    def set_aside(self, request: Any) -> None:
-        """vLLM keeps room for a requeued request, as it expects to compute that at once."""
+    def set_aside(self, request: Any) -> bool:
+        """Return whether a request has just lost its load, and is to be passed over once.
+
+        vLLM keeps room for such a request, and keeps it ahead of the loads that hold blocks. If it
+        does not fit, those can then never run and free theirs. Passed over, it queues as others do.
+        """
+        parked = request in self._scheduler._parked_reservations
         self._scheduler._unreserve_parked(request)
+        return parked
+
+    def fail(self, request: Any) -> None:
+        """End a request with an error after this step, as vLLM does one that lacks its media."""
+        self._scheduler.encoder_cache_mismatch_reqs.add(request.request_id)
 
     def keep_uncached(self, request: Any, table: int, index: int) -> bool:
         """Keep a loading request's blocks, up to this entry of a table, out of the prefix cache.

@@ -41,6 +41,7 @@ class Model:
         self._stale = False
         self._adapters: set[tuple[str, str]] = set()
         self._replaced_adapters: set[str] = set()
+        self._held_with: dict[str, str] = {}
         self._contents, has_draft = self._read()
         self._weights_at_start = self._contents["weights"]
         models = [config.model_config]
@@ -89,10 +90,6 @@ class Model:
         began, config = time.monotonic(), self._config
         workers: list[_Worker] = self._core.model_executor.collective_rpc(_read_worker)
         weights, model = digest_weights(w.weights for w in workers), config.model_config
-        in_memory = {"memory without experts": digest(without_experts(weights))}
-        # Otherwise some of the experts are in other engines.
-        if config.parallel_config.data_parallel_size == 1:
-            in_memory = {"memory": digest(weights)} | in_memory
         # Where each head has its own scale, a rank knows only the largest of its own.
         scales: dict[str, list[float]] = {}
         for name, pair in (item for worker in workers for item in worker.scales.items()):
@@ -100,7 +97,7 @@ class Model:
         rope = getattr(model.hf_text_config, "rope_parameters", None)
         quantized = [model.quantization_config, getattr(model.hf_config, "quantization_config", 0)]
         contents = {
-            "weights": in_memory,
+            "weights": self._in_memory(weights),
             "precision": {"value": f"{model.dtype} {model.quantization} {_plain(quantized)}"},
             # Each release of these adds keys, so others have only the most telling one in common.
             "configuration": {
@@ -114,6 +111,17 @@ class Model:
         }
         log.info("sampled the model in %.2f s: %s", time.monotonic() - began, contents)
         return contents, any(worker.has_draft for worker in workers)
+
+    def _in_memory(self, weights: dict[str, str]) -> dict[str, str]:
+        parallel, held = self._config.parallel_config, digest(weights)
+        dense = digest(without_experts(weights))
+        if parallel.data_parallel_size == 1:
+            return {"memory": held, "memory without experts": dense}
+        # Other engines hold some of the experts. The rest stands for them, unless ours alone have
+        # changed, and not because a load balancer has moved them.
+        if parallel.enable_eplb or self._held_with.setdefault(dense, held) == held:
+            return {"memory without experts": dense}
+        return {"memory of one engine": held}
 
 
 def _read_worker(worker: Any) -> _Worker:

@@ -1,6 +1,7 @@
 """What a request's own part of a cache is made from: its tokens, embeddings and media."""
 
 import hashlib
+import secrets
 from array import array
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
@@ -64,15 +65,19 @@ class Prompts:
         # Other hashes are a client's names, or count a server's requests.
         if features and all(each.startswith("content:") for each in hashes):
             media[self._hash_method] = digest([_places(features), hashes])
-        relayed = request.kv_transfer_params.get("remote_media")
-        blind = not (features and all(map(_data_of, features)))
-        if blind and asks(request, "do_remote_prefill") and isinstance(relayed, str):
-            # Decode has the tokens without their media, yet its prefix cache must tell them apart.
-            media["data"] = relayed[:64]
-            request.cache_salt = ascii((request.cache_salt, media["data"]))
+        if lacks_media(request):
+            media["data"] = str(request.kv_transfer_params["remote_media"])[:64]
+            # Equal tokens may stand for other media, so it shares no block with any request.
+            request.cache_salt = secrets.token_hex()
             request.block_hashes.clear()
             request.update_block_hashes()
         return media if media or features else {"none": ""}
+
+
+def lacks_media(request: Any) -> bool:
+    """Whether decode has only the tokens of a prompt with media, and so cannot compute it."""
+    relayed = asks(request, "remote_media") and not asks(request, "do_remote_decode")
+    return relayed and not request.mm_features
 
 
 def _places(features: Any) -> list[tuple[str, int, int]]:

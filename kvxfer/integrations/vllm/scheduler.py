@@ -1,13 +1,15 @@
 """The connector's part in vLLM's scheduler: it joins prefill's and decode's decisions."""
 
+import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from kvxfer.errors import printable
 from kvxfer.integrations.vllm import engine
 from kvxfer.integrations.vllm.decode_scheduler import DecodeScheduler
 from kvxfer.integrations.vllm.directory import Directory
@@ -16,10 +18,11 @@ from kvxfer.integrations.vllm.internals import Engine
 from kvxfer.integrations.vllm.model import Model
 from kvxfer.integrations.vllm.params import Prefill, asks
 from kvxfer.integrations.vllm.prefill_scheduler import PrefillScheduler
-from kvxfer.integrations.vllm.prompts import Prompts
+from kvxfer.integrations.vllm.prompts import Prompts, lacks_media
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Report, Step, Tables
 
+log = logging.getLogger(__name__)
 _NOT_COMPUTED = (
     RequestStatus.FINISHED_ABORTED,
     RequestStatus.FINISHED_ERROR,
@@ -69,11 +72,18 @@ class Scheduler:
     def match(self, request: Any, local_tokens: int) -> int | None:
         if self._model_changed():
             return None  # the prefix that vLLM has just found is outdated
+        if self._host.set_aside(request):
+            return None
         model = self._model.contents
         if not self._prefill.admit(request, model):
             return None
         checked = model and {name: model[name] for name in model if name not in self._unchecked}
         count = self._decode.match(request, local_tokens, checked)
+        if count == 0 and self._consumes and lacks_media(request):
+            name = printable(request.request_id)
+            log.warning("request %s has lost its cache, and has no media to compute it from", name)
+            self._host.fail(request)
+            return None
         self._asked_in_vain = count is not None
         return count
 
@@ -89,6 +99,7 @@ class Scheduler:
             self._model_changed()
         paused = self._host.paused
         short, self._asked_in_vain = self._asked_in_vain or bool(preempted), False
+        short |= not scheduled and self._host.has_loaded_waiting
         # Two servers in both roles may each hold a cache for which the other has no room.
         stuck = paused or (short and not scheduled and bool(self._decode.waiting))
         tables = output.kv_connector_block_state.get_block_ids
@@ -96,7 +107,9 @@ class Scheduler:
         self._decode.plan(step, short or paused)
         return step
 
-    def update(self, report: Report, sent: Iterable[str], loaded: Iterable[str]) -> None:
+    def update(self, report: Report, sent: Iterable[str], loaded: Collection[str]) -> None:
+        if loaded and not self._host.paused:
+            self._model_changed()  # now, as the next step runs these requests without asking us
         self._prefill.update(report, sent)
         self._decode.update(report, loaded)
 
@@ -117,4 +130,5 @@ class Scheduler:
         # What the old model computed must not leave, or be built on, under the new one's name.
         self._host.forget_prefixes()
         self._prefill.model_changed(concerns)
+        self._decode.model_changed(concerns)
         return True

@@ -98,6 +98,7 @@ def engine(tmp_path_factory):
         "kv_both", "--num-gpu-blocks-override", 512, wrap=partial(beside, OFFLOADING, "last")
     )
     engines["dense", "sized"] = make("kv_producer", "--kv-cache-memory-bytes", 1 << 28)
+    engines["dense", "sleeper"] = make("kv_producer", "--enable-sleep-mode")
     with only_loopback(), ExitStack() as stack:
         for each in engines.values():
             stack.enter_context(each)
@@ -251,6 +252,15 @@ def test_more_requests_at_once_than_either_side_runs_are_all_loaded(engine):
     assert all(map(answer, decoding))
     assert counts.computed == len(pairs)
     prefill.wait_until_empty()
+
+
+def test_prefill_sleeps_though_it_holds_a_cache_and_serves_exactly_once_awake(engine):
+    prefill, decode = engine("dense", "sleeper"), engine("dense", "decode")
+    assert_exact(prefill, decode, request(9 * BLOCK + 1), together)
+    ask(prefill, halves(request(BLOCK), prefill)[0])
+    prefill.post("/sleep?level=1")
+    prefill.post("/wake_up")
+    assert_exact(prefill, decode, request(9 * BLOCK + 1), together)
 
 
 def test_prefill_without_the_extensible_cache_starts_and_is_mapped(engine):

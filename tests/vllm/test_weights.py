@@ -135,3 +135,12 @@ def test_a_link_that_was_moved_to_older_files_counts_as_a_change(tmp_path):
     link = tmp_path / "current"
     until(moved_later)
     assert checkpoint(tmp_path / "old", started=started) and not checkpoint(link, started=started)
+
+
+def test_a_download_is_found_by_its_commit_however_new_its_files_are(tmp_path):
+    (tmp_path / "models--org--name/snapshots").mkdir(parents=True)
+    known = checkpoint(tmp_path / "models--org--name/snapshots/abc", whole_weights())
+    load = SimpleNamespace(load_format="auto", download_dir=str(tmp_path))
+    model = SimpleNamespace(model="org/name", revision=SimpleNamespace(resolved="abc"))
+    config = SimpleNamespace(load_config=load, instance_id="0")
+    assert sample_checkpoints(config, [model]) == known != {}

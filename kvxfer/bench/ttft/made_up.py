@@ -18,10 +18,11 @@ class Worker(gpu_worker.Worker):
     """vLLM's own, for `--load-format dummy`. It computes and caches as it would a real model."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        DummyModelLoader.load_weights = _fill_weights
-        _share_matrices()
-        _count_only_own_memory()
         super().__init__(*args, **kwargs)
+        _count_only_own_memory()
+        if self.load_config.load_format == "dummy":
+            DummyModelLoader.load_weights = _fill_weights
+            _share_matrices()
 
 
 def _fill_weights(loader: Any, model: torch.nn.Module, model_config: Any) -> None:

@@ -48,11 +48,11 @@ def test_a_decode_gives_back_blocks_for_which_prefill_has_no_room(engines):
     bodies = completion(250), completion(250)
     expected, counts = [alone(decode, body) for body in bodies], Counts(decode)
     (prefill_a, decode_a), (prefill_b, decode_b) = (halves(body, prefill) for body in bodies)
-    ask(prefill, prefill_a)
     b = send(decode, decode_b)
     wait_until(lambda: decode.holds_blocks, "decode has taken B")
     a = send(decode, decode_a)
     wait_until_queued(decode, 2)
+    ask(prefill, prefill_a)
     ask(prefill, prefill_b)
     assert [answer(a), answer(b)] == expected
     assert (counts.loaded, counts.computed) == (2 * 249, 2)

@@ -17,7 +17,8 @@ def observe_section(build, name):
     if name == "connector":
         servers.install()
         python = servers.VENV / "bin/python"
-        env |= servers.ENVIRONMENT | {"MODEL": str(servers.MODEL)}
+        env |= servers.CPU_ENVIRONMENT | {"MODEL": str(servers.SMOL)}
+        env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine runs in the observer's process
     with tempfile.TemporaryDirectory() as folder, only_loopback():
         file = Path(folder, "lines")
         command = [python, "-P", "-m", "tests.compatibility.surface.section", name, build, file]

@@ -7,14 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvxfer.cache import KVCache
+    from kvxfer.api.client import Client, attach
+    from kvxfer.api.receiver import Receiver
+    from kvxfer.api.sender import Sender
+    from kvxfer.cache.kvcache import KVCache
+    from kvxfer.cache.spec import CacheGroup, CacheSpec
+    from kvxfer.endpoint.transfer import Offer, Transfer
     from kvxfer.errors import SetupError, TransferError
-    from kvxfer.network import Network
-    from kvxfer.receiver import Receiver
-    from kvxfer.sender import Sender
-    from kvxfer.service.client import Client, attach
-    from kvxfer.spec import CacheGroup, CacheSpec
-    from kvxfer.transfer import Offer, Transfer
+    from kvxfer.settings import Network
 
 __all__ = [
     "CacheGroup",
@@ -33,18 +33,18 @@ __all__ = [
 
 # Imported at first use, so that `kvxfer --help` loads neither numpy nor ZMQ.
 _MODULES = {
-    "CacheGroup": "spec",
-    "CacheSpec": "spec",
-    "Client": "service.client",
-    "KVCache": "cache",
-    "Network": "network",
-    "Offer": "transfer",
-    "Receiver": "receiver",
-    "Sender": "sender",
+    "CacheGroup": "cache.spec",
+    "CacheSpec": "cache.spec",
+    "Client": "api.client",
+    "KVCache": "cache.kvcache",
+    "Network": "settings",
+    "Offer": "endpoint.transfer",
+    "Receiver": "api.receiver",
+    "Sender": "api.sender",
     "SetupError": "errors",
-    "Transfer": "transfer",
+    "Transfer": "endpoint.transfer",
     "TransferError": "errors",
-    "attach": "service.client",
+    "attach": "api.client",
 }
 
 if not TYPE_CHECKING:

@@ -11,8 +11,8 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from kvxfer.control.wire import VERSION
-from kvxfer.tally import Tally, families
+from kvxfer.endpoint.stats import Tally, families
+from kvxfer.protocol.wire import VERSION
 from kvxfer.transport.base import Channel
 
 _lock = threading.Lock()

@@ -23,11 +23,11 @@ import numpy as np
 
 import kvxfer
 from kvxfer.daemon.allocator import BlockAllocator, Table
-from kvxfer.daemon.pattern import Pattern
 from kvxfer.daemon.ranks import pick_device
 from kvxfer.daemon.settings import PATTERNS, REFERENCE
-from kvxfer.daemon.synthetic import timed_send
-from kvxfer.network import TRANSPORTS
+from kvxfer.settings import TRANSPORTS
+from kvxfer.workload.pattern import Pattern
+from kvxfer.workload.synthetic import timed_send
 
 MODES = ("embedded", "attached")
 _QUERIES = 4

@@ -19,12 +19,12 @@ from kvxfer import CacheSpec, KVCache, SetupError
 from kvxfer.bench.transfer.experiments import reference_workload
 from kvxfer.bench.transfer.pair import Pair, Row, microseconds
 from kvxfer.bench.transfer.side import Place, Side, timed
+from kvxfer.cache.memory import Memory, dense_placement
+from kvxfer.cache.spec import PARTS, spec_to_dict
 from kvxfer.control.address import parse_address
 from kvxfer.daemon.settings import PATTERNS, LinkSettings
 from kvxfer.integrations.fastdeploy.communicator import RDMACommunicator
-from kvxfer.memory import Memory, dense_placement
-from kvxfer.network import TRANSPORTS
-from kvxfer.spec import PARTS, spec_to_dict
+from kvxfer.settings import TRANSPORTS
 
 _HOST = "127.0.0.1"
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kvxfer.blocks import read_tables
-from kvxfer.memory import Memory, dense_placement
+from kvxfer.cache.memory import Memory, dense_placement
+from kvxfer.cache.spec import CacheSpec
 from kvxfer.native import _core
-from kvxfer.network import Network
-from kvxfer.plan import count_segments, plan
-from kvxfer.route import Route
-from kvxfer.spec import CacheSpec
+from kvxfer.plan.layout_map import Route
+from kvxfer.plan.segments import count_segments, plan
+from kvxfer.plan.tables import read_tables
+from kvxfer.settings import Network
 from kvxfer.transport.base import Channel, Local
 
 _REPEATS = 21

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from kvxfer.bench.rdma_rig import Rig
+from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.daemon.settings import REFERENCE
-from kvxfer.memory import Memory, dense_placement
-from kvxfer.plan import Table
+from kvxfer.plan.segments import Table
 
 REQUESTS, BLOCKS, POOL_BLOCKS = 4, 64, 2000
 FRAGMENTS = REFERENCE.num_layers * REQUESTS * BLOCKS * 4  # K, V and their scales

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import count
 
+from kvxfer.cache.memory import Memory
 from kvxfer.errors import TransferError
 from kvxfer.gpu.device import open_device
-from kvxfer.memory import Memory
 from kvxfer.native import Report, _core
-from kvxfer.network import Network
-from kvxfer.plan import Table, count_segments, plan
-from kvxfer.route import Route
+from kvxfer.plan.layout_map import Route
+from kvxfer.plan.segments import Table, count_segments, plan
+from kvxfer.settings import Network
 from kvxfer.transport.base import Channel, Local
-from kvxfer.transport.board import Board
+from kvxfer.transport.progress_table import Board
 from kvxfer.transport.rdma import tuning
 from kvxfer.transport.rdma.cards import Span, merge_overlaps
 

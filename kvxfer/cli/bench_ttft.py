@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kvxfer import checks
+from kvxfer.util import checks
 
 
 def ttft(

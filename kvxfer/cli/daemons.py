@@ -10,8 +10,8 @@ def decode(settings: DecodeSettings) -> None:
     """Own a pool, and receive caches from any number of prefill clients until stopped."""
     logs.configure(settings.log_format, settings.log_level)
     from kvxfer.cli import report
-    from kvxfer.daemon.decode import Decode
     from kvxfer.daemon.node import Node
+    from kvxfer.workload.decode import Decode
 
     if settings.socket:
         return _serve_programs(settings)
@@ -32,7 +32,7 @@ def prefill(settings: PrefillSettings) -> None:
     logs.configure(settings.log_format, settings.log_level)
     from kvxfer.cli import report
     from kvxfer.daemon.node import Node
-    from kvxfer.daemon.prefill import run_prefill
+    from kvxfer.workload.prefill import run_prefill
 
     if settings.socket:
         return _serve_programs(settings)
@@ -50,7 +50,7 @@ def loopback(settings: LoopbackSettings) -> None:
     """Run decode and prefill as processes of this host."""
     logs.configure(settings.log_format, settings.log_level)
     from kvxfer.cli import report
-    from kvxfer.daemon.loopback import run_loopback
+    from kvxfer.workload.loopback import run_loopback
 
     result = run_loopback(settings, report.Progress())
     report.show(result, settings.json)
@@ -58,9 +58,9 @@ def loopback(settings: LoopbackSettings) -> None:
 
 
 def _serve_programs(settings: DecodeSettings | PrefillSettings) -> None:
-    from kvxfer import service
     from kvxfer.daemon.node import Node
+    from kvxfer.daemon.server import serve_programs
 
     with Node(settings) as node:
         node.save_trace()
-        service.run(node)
+        serve_programs(node)

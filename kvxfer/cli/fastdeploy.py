@@ -1,6 +1,6 @@
 """The launch line of FastDeploy's transfer benchmark, put into kvxfer's own."""
 
-from kvxfer import checks
+from kvxfer.util import checks
 
 _DEFAULTS = {"--decode-ip": "127.0.0.1", "--decode-zmq-port": "9882", "--decode-rdma-port": "9881"}
 _ROLE = "--splitwise-role"

@@ -8,8 +8,8 @@ from typing import Any
 
 import typer
 
-from kvxfer.daemon.results import Report, Tally
 from kvxfer.errors import printable
+from kvxfer.workload.results import Report, Tally
 
 log = logging.getLogger(__name__)
 _EVERY = 2.0  # seconds between lines of progress

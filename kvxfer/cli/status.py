@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from kvxfer import checks
 from kvxfer.daemon.settings import DEFAULT_ADDRESS
 from kvxfer.errors import SetupError, printable
+from kvxfer.util import checks
 
 Status = dict[str, Any]
 _PATIENCE_SECONDS = 3
@@ -70,14 +70,14 @@ def _reader(
     elif metrics is not None:
         yield lambda: _from_web(metrics)
     else:
-        from kvxfer.control.calls import Caller
+        from kvxfer.control.remote import Caller
 
         with Caller(to or DEFAULT_ADDRESS, secret_file, _PATIENCE_SECONDS) as caller:
             yield lambda: caller.call({"op": "status"}, _PATIENCE_SECONDS)["result"]
 
 
 def _from_socket(path: Path) -> Status:
-    from kvxfer.service.unix import greet
+    from kvxfer.attached.unix import greet
 
     hello = greet(path, "status", _PATIENCE_SECONDS)
     hello.connection.close()

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from kvxfer.control import wire
 from kvxfer.control.address import format_address, parse_address, resolve
 from kvxfer.control.auth import Key
-from kvxfer.control.link import Link
-from kvxfer.control.port import Port
+from kvxfer.control.connection import Link
 from kvxfer.control.reactor import Reactor
-from kvxfer.control.wire import Message
+from kvxfer.control.zmq_socket import Port
 from kvxfer.errors import SetupError, TransferError
+from kvxfer.protocol import wire
+from kvxfer.protocol.wire import Message
 
 _RETRY_SECONDS = 0.05
 # An end with a secret and one without may hang up on each other before either says why.

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from kvxfer.control import auth, wire
+from kvxfer.control import auth
 from kvxfer.control.address import format_address
-from kvxfer.control.link import Link
-from kvxfer.control.port import Port
+from kvxfer.control.connection import Link
 from kvxfer.control.reactor import Reactor
-from kvxfer.control.wire import Message
+from kvxfer.control.zmq_socket import Port
 from kvxfer.errors import SetupError, TransferError, printable
+from kvxfer.protocol import wire
+from kvxfer.protocol.wire import Message
 
 
 class Listener:

@@ -13,9 +13,9 @@ from typing import Any
 import uvloop
 import zmq
 
-from kvxfer.cores import POLL_NS
-from kvxfer.limits import MAX_PEERS
 from kvxfer.native import _core
+from kvxfer.util.cores import POLL_NS
+from kvxfer.util.limits import MAX_PEERS
 
 log = logging.getLogger("kvxfer")
 _POLLS_SKIPPED_WHEN_LATE = 24

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from kvxfer import CacheSpec, SetupError
+from kvxfer.cache.spec import dtype_name
 from kvxfer.daemon.node import Node
 from kvxfer.daemon.settings import REFERENCE
-from kvxfer.spec import dtype_name
 
 _FIXED_BY_MODEL = {
     "num_layers": "num-layers",

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvxfer.network import GPU_MEMORY, MAX_LANES, MTUS, TRANSPORTS, Network
-from kvxfer.spec import ITEM_BYTES, MAX_HEADS, MAX_LAYERS, CacheSpec
+from kvxfer.cache.spec import ITEM_BYTES, MAX_HEADS, MAX_LAYERS, CacheSpec
+from kvxfer.settings import GPU_MEMORY, MAX_LANES, MTUS, TRANSPORTS, Network
 
 T = TypeVar("T")
 LAYOUTS = ("NHD", "HND")

@@ -6,10 +6,10 @@ import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
+from kvxfer.cache.hostmem import SharedMemory, available_bytes
 from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor.findings import Finding, lack
 from kvxfer.errors import SetupError
-from kvxfer.hostmem import SharedMemory, available_bytes
 
 _CAP_IPC_LOCK = 14
 

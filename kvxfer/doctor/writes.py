@@ -8,14 +8,14 @@ from dataclasses import fields, replace
 import numpy as np
 
 from kvxfer import KVCache, Sender, SetupError, TransferError
-from kvxfer.daemon.loopback import run_loopback
-from kvxfer.daemon.pattern import Pattern
 from kvxfer.daemon.ranks import pick_device
-from kvxfer.daemon.remote import RemoteDecode
 from kvxfer.daemon.settings import LinkSettings, LoopbackSettings
-from kvxfer.daemon.synthetic import timed_send
 from kvxfer.doctor.findings import Finding, lack
 from kvxfer.errors import FAILURES
+from kvxfer.workload.loopback import run_loopback
+from kvxfer.workload.pattern import Pattern
+from kvxfer.workload.remote import RemoteDecode
+from kvxfer.workload.synthetic import timed_send
 
 _SHARING = "run both ends under one kernel, with a --socket-dir that both can write"
 _FIXES = {

@@ -1,5 +1,5 @@
 // The parts of libibverbs' stable ABI that we use, so that the extension builds without its
-// headers. tests/rdma/abi.cc checks them against the real ones.
+// headers. tests/transport/rdma/abi.cc checks them against the real ones.
 #pragma once
 
 #include <cstdint>

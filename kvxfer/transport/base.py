@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from kvxfer.memory import Memory
+from kvxfer.cache.memory import Memory
 from kvxfer.native import _core
-from kvxfer.network import Network
-from kvxfer.route import Route
-from kvxfer.transport.board import Board
+from kvxfer.plan.layout_map import Route
+from kvxfer.settings import Network
+from kvxfer.transport.progress_table import Board
 
 
 class Unusable(Exception):

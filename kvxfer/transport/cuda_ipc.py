@@ -4,15 +4,15 @@ import secrets
 import weakref
 from collections.abc import Sequence
 
-from kvxfer.cores import POLL_NS
+from kvxfer.cache.memory import Memory
 from kvxfer.errors import SetupError
 from kvxfer.gpu.driver import call, context, driver, on_device
 from kvxfer.gpu.memory import Export, map_export, read_back
-from kvxfer.memory import Memory
 from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
-from kvxfer.transport.handover import meet
+from kvxfer.transport.fd_passing import meet
 from kvxfer.transport.pull import offer_pool, pull_pool
 from kvxfer.transport.threads import off_thread
+from kvxfer.util.cores import POLL_NS
 
 # Large, so that all announced layers leave together; bounded, so that a cancel is prompt.
 _PIECE_BYTES = 256 << 20

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from kvxfer.native import _core
 from kvxfer.transport.base import Channel, Talk, Unusable
-from kvxfer.transport.board import read_mark, view_board
-from kvxfer.transport.handover import Handover
+from kvxfer.transport.fd_passing import Handover
+from kvxfer.transport.progress_table import read_mark, view_board
 
 _CHECKSUM_PIECE_BYTES = 16 << 20
 _INLINE_BYTES = 128 << 10  # copied in less time than it takes to wake a thread

@@ -3,13 +3,13 @@
 import os
 from functools import partial
 
-from kvxfer.cores import CORES
-from kvxfer.hostmem import Mapping, SharedMemory
+from kvxfer.cache.hostmem import Mapping, SharedMemory
 from kvxfer.transport.base import Channel, Talk, Transport, Unusable
-from kvxfer.transport.handover import Handover, meet
+from kvxfer.transport.fd_passing import Handover, meet
 from kvxfer.transport.pull import offer_pool, pull_pool
 from kvxfer.transport.stream import build_streams
 from kvxfer.transport.threads import off_thread
+from kvxfer.util.cores import CORES
 
 _RING_BYTES = 4096 + (2 << 20)
 _PIECE_BYTES = 1 << 20

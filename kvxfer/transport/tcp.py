@@ -7,14 +7,14 @@ import socket
 from functools import partial
 from typing import Any
 
-from kvxfer import checks, forks
 from kvxfer.control.address import family_of, format_address
-from kvxfer.cores import CORES
 from kvxfer.errors import SetupError
-from kvxfer.network import MAX_LANES
+from kvxfer.settings import MAX_LANES
 from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
 from kvxfer.transport.stream import build_streams
 from kvxfer.transport.threads import off_thread
+from kvxfer.util import checks, forks
+from kvxfer.util.cores import CORES
 
 _TOKEN_BYTES = 16
 _PATIENCE_SECONDS = 10

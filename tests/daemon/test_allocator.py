@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kvxfer.daemon.allocator import BlockAllocator
-from kvxfer.daemon.prefixes import Prefixes
+from kvxfer.workload.prefixes import Prefixes
 
 
 def test_contiguous_tables_are_runs_with_a_gap_as_long_and_move_between_iterations():

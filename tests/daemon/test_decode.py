@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from kvxfer import CacheSpec, KVCache, Sender, TransferError
-from kvxfer.daemon.pattern import Pattern
-from kvxfer.daemon.remote import RemoteDecode
 from kvxfer.daemon.settings import LinkSettings
-from kvxfer.daemon.synthetic import timed_send
 from kvxfer.errors import printable
+from kvxfer.workload.pattern import Pattern
+from kvxfer.workload.remote import RemoteDecode
+from kvxfer.workload.synthetic import timed_send
 from tests.daemon.processes import (
     GEOMETRY,
     ITERATION_BYTES,

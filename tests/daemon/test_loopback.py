@@ -73,7 +73,7 @@ def test_any_shape_is_checked_by_any_other(flags, share):
 
 def test_one_wrong_bit_at_decode_fails_the_run():
     damage = """
-from kvxfer.daemon.pattern import Pattern
+from kvxfer.workload.pattern import Pattern
 check = Pattern.check
 def damaged(self, id, blocks, num_tokens):
     self._pools[2, "v_scale"][blocks[-1], -1, -1] ^= 1

@@ -15,7 +15,7 @@ STORY = " ".join(f"On day {n} the ferry carried {n * 7 % 31} sheep." for n in ra
 PREFIXED = [STORY, f"{STORY[:101]}!! And then", f"{STORY[:101]}!! And then"]
 SHAPES = "--prefill-block-size 16 --prefill-layout NHD --decode-block-size 64 --decode-layout HND"
 DAMAGE = """
-from kvxfer.daemon.llama import Llama
+from kvxfer.workload.llama import Llama
 digest = Llama.digest
 def damaged(self, cache, table, start, stop):
     import multiprocessing
@@ -55,7 +55,7 @@ def test_the_paged_model_matches_transformers_in_chunks_and_stops_at_the_end_of_
     models, tmp_path, kind, layout
 ):
     from kvxfer import CacheSpec, KVCache
-    from kvxfer.daemon.llama import Llama
+    from kvxfer.workload.llama import Llama
 
     name = models.save_tiny_model(tmp_path, kind)
     (endless,) = models.greedy(name, [STORY], 12)

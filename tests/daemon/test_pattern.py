@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvxfer import CacheSpec, KVCache
-from kvxfer.daemon.pattern import Pattern
+from kvxfer.workload.pattern import Pattern
 
 SPEC = CacheSpec(3, 4, 16, 8, "bfloat16", "NHD", scales=True)
 TABLE = [5, 1, 3]

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from kvxfer.daemon.ranks import rank_addresses
-from kvxfer.daemon.rendezvous import Rendezvous
+from kvxfer.workload.rendezvous import Rendezvous
 from tests.daemon.processes import (
     GEOMETRY,
     ITERATION_BYTES,

@@ -15,7 +15,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from prometheus_client import CollectorRegistry
 
 from kvxfer import TransferError
-from kvxfer.control.calls import Caller
+from kvxfer.control.remote import Caller
 from kvxfer.errors import REASONS
 from kvxfer.metrics import Metrics
 from tests.daemon.processes import GEOMETRY, WORKLOAD, Daemon, get, until

@@ -66,7 +66,7 @@ def test_what_is_named_and_absent_fails_with_its_fix(flags, failed, fix):
 
 
 def test_wrong_bytes_fail():
-    never_filled = "from kvxfer.daemon.pattern import Pattern; Pattern.fill = lambda *_: None"
+    never_filled = "from kvxfer.workload.pattern import Pattern; Pattern.fill = lambda *_: None"
     with start_decode() as decode:
         checks = doctor(f"--transport tcp --to {decode.address}", code=never_filled)
     assert named("fail", checks) == {"write tcp", "decode tcp"}

@@ -7,7 +7,7 @@ import pytest
 from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor import gpus, memory, nics
 from kvxfer.transport.rdma import library
-from tests.rdma.fakes import V2, Sysfs
+from tests.transport.rdma.fakes import V2, Sysfs
 
 
 @pytest.fixture

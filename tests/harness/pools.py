@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from kvxfer import KVCache
+from kvxfer.cache.spec import PARTS
 from kvxfer.gpu.driver import call, on_device
-from kvxfer.spec import PARTS
 
 POISON = 0xEE
 

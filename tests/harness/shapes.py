@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvxfer import CacheGroup, CacheSpec, KVCache
-from kvxfer.spec import PARTS
+from kvxfer.cache.spec import PARTS
 
 SIZES = (1, 2, 3, 7, 8, 16, 24, 32, 64, 100, 256)
 

@@ -82,7 +82,7 @@ class Soak:
     def _start_children(self):
         options, pid = self.options, os.getpid()
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tests.soak.worker", "tests.faults.preload"])
+        context.set_forkserver_preload(["tests.soak.worker", "tests.endpoint.faults.preload"])
         # A loopback address of our own, so that nobody takes a port while its worker restarts.
         host = f"127.{1 + (pid >> 16)}.{pid >> 8 & 255}.{pid & 255}"
         common = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.support import SECOND
+from tests.endpoint.faults.support import SECOND
 
 
 def soak(transport, transfers, faults, *more):

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import kvxfer.life.common
-import kvxfer.receiver
-import kvxfer.sender
+import kvxfer.api.receiver
+import kvxfer.api.sender
+import kvxfer.protocol.common
 from kvxfer import Network
 from tests.soak.pool import MOST_BLOCKS, POISON, SPEC, Pool, content
 
@@ -187,7 +187,7 @@ def _text(path):
 
 def main(pipe, setup):
     logging.basicConfig(level=logging.ERROR)
-    kvxfer.life.common.REMEMBERED = REMEMBERED
+    kvxfer.protocol.common.REMEMBERED = REMEMBERED
     if not setup.fencing:
-        kvxfer.life.common.Life.fail = fail_without_fencing
+        kvxfer.protocol.common.Life.fail = fail_without_fencing
     Worker(pipe, setup).run()

@@ -13,8 +13,8 @@ from functools import partial
 
 from kvxfer import CacheSpec, SetupError
 from kvxfer.bench.transfer.pair import Pair, Row, Workload, microseconds
+from kvxfer.cache.spec import spec_to_dict
 from kvxfer.daemon.settings import REFERENCE, LinkSettings
-from kvxfer.spec import spec_to_dict
 
 log = logging.getLogger(__name__)
 PEERS = ("nixl", "nixl-threads", "mooncake")

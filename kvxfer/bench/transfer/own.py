@@ -14,8 +14,8 @@ from kvxfer import CacheSpec, KVCache, Offer, Receiver, Sender, Transfer
 from kvxfer.bench.transfer.engine import Engine
 from kvxfer.bench.transfer.side import Place, Side, timed
 from kvxfer.control.address import format_address, parse_address
-from kvxfer.daemon.pattern import drop_noise
-from kvxfer.daemon.synthetic import timed_send
+from kvxfer.workload.pattern import drop_noise
+from kvxfer.workload.synthetic import timed_send
 
 
 class Own(Side):

@@ -13,9 +13,9 @@ from kvxfer import CacheSpec
 from kvxfer.bench.transfer.remote import RemoteWorker
 from kvxfer.bench.transfer.side import Place
 from kvxfer.bench.transfer.workers import Handle, Worker
+from kvxfer.cache.spec import spec_to_dict
 from kvxfer.control.address import parse_address, resolve
 from kvxfer.daemon.settings import LinkSettings
-from kvxfer.spec import spec_to_dict
 
 Row = dict[str, Any]
 _MOST_ITERATIONS = 200

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from kvxfer import CacheSpec, KVCache, SetupError
 from kvxfer.bench.transfer.side import Place, Side, timed
+from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.control.address import format_address
 from kvxfer.daemon.allocator import Table
-from kvxfer.daemon.pattern import Pattern
-from kvxfer.memory import Memory, dense_placement
+from kvxfer.workload.pattern import Pattern
 
 Runs = NDArray[np.uint64]
 """Rows of (source address, destination address, bytes)."""

@@ -9,13 +9,14 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from kvxfer import CacheSpec, KVCache, Receiver, SetupError, checks
+from kvxfer import CacheSpec, KVCache, Receiver, SetupError
 from kvxfer.bench.transfer.side import Place
 from kvxfer.bench.transfer.workers import SIDES, Handle, Worker
 from kvxfer.control.address import parse_address, resolve
-from kvxfer.control.calls import Call, Caller, serve
+from kvxfer.control.remote import Call, Caller, serve
 from kvxfer.daemon.settings import LinkSettings
 from kvxfer.errors import printable
+from kvxfer.util import checks
 
 log = logging.getLogger(__name__)
 _METHODS = ("open", "keep_layers", "prepare", "expect", "check", "count", "listen", "stream")

@@ -4,11 +4,11 @@ import time
 from typing import Any, NamedTuple
 
 from kvxfer import CacheSpec, KVCache
+from kvxfer.cache.spec import spec_from_dict
 from kvxfer.daemon.allocator import BlockAllocator, Table
-from kvxfer.daemon.pattern import Pattern
 from kvxfer.daemon.ranks import pick_device
 from kvxfer.daemon.settings import LinkSettings
-from kvxfer.spec import spec_from_dict
+from kvxfer.workload.pattern import Pattern
 
 
 class Place(NamedTuple):

@@ -7,13 +7,13 @@ import weakref
 from numbers import Integral
 from typing import Any
 
-from kvxfer import checks
-from kvxfer.cache import KVCache
+from kvxfer.cache.kvcache import KVCache
+from kvxfer.cache.spec import PARTS
 from kvxfer.control.address import format_address, parse_address
 from kvxfer.errors import TransferError, printable
 from kvxfer.integrations.fastdeploy import environment, pool
 from kvxfer.integrations.fastdeploy.ends import Decode, Prefill
-from kvxfer.spec import PARTS
+from kvxfer.util import checks
 
 log = logging.getLogger("kvxfer.fastdeploy")
 _CONNECT_FAILED, _WRITE_FAILED = 2, -1

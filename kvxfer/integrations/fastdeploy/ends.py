@@ -13,22 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from kvxfer import checks
-from kvxfer.blocks import tables_from_wire, tables_to_wire
-from kvxfer.cache import KVCache
-from kvxfer.control.wire import Message
+from kvxfer.api.receiver import Receiver
+from kvxfer.api.sender import Sender
+from kvxfer.cache.kvcache import KVCache
+from kvxfer.endpoint.peer import Peer
+from kvxfer.endpoint.transfer import Transfer
 from kvxfer.errors import TransferError
 from kvxfer.integrations.fastdeploy.pool import SliceRoute
-from kvxfer.life.common import Leg
-from kvxfer.life.receiving import Receive
-from kvxfer.life.sending import Send, Sending
-from kvxfer.limits import MAX_TOKENS
-from kvxfer.peer import Peer
-from kvxfer.plan import Tables
-from kvxfer.receiver import Receiver
-from kvxfer.sender import Sender
-from kvxfer.transfer import Transfer
+from kvxfer.plan.segments import Tables
+from kvxfer.plan.tables import tables_from_wire, tables_to_wire
+from kvxfer.protocol.common import Leg
+from kvxfer.protocol.receiving import Receive
+from kvxfer.protocol.sending import Send, Sending
+from kvxfer.protocol.wire import Message
 from kvxfer.transport.base import Local
+from kvxfer.util import checks
+from kvxfer.util.limits import MAX_TOKENS
 
 
 @dataclass(slots=True, eq=False)

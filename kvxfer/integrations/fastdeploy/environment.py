@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvxfer import checks
-from kvxfer.network import TRANSPORTS, Network
+from kvxfer.settings import TRANSPORTS, Network
+from kvxfer.util import checks
 
 T = TypeVar("T")
 _SIOCGIFADDR = 0x8915

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvxfer import checks
+from kvxfer.cache.memory import Memory, Placement, View
+from kvxfer.cache.spec import MAX_HEADS, MAX_LAYERS, PARTS, CacheSpec
 from kvxfer.errors import TransferError
 from kvxfer.integrations.fastdeploy.pointers import find_gpu
-from kvxfer.limits import MAX_BLOCK_BYTES
-from kvxfer.memory import Memory, Placement, View
-from kvxfer.route import Plane, Route, Shape, Share
-from kvxfer.spec import MAX_HEADS, MAX_LAYERS, PARTS, CacheSpec
+from kvxfer.plan.layout_map import Plane, Route, Shape, Share
+from kvxfer.util import checks
+from kvxfer.util.limits import MAX_BLOCK_BYTES
 
 MODEL = "rdma_comm"
 _ARGUMENTS = {

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from kvxfer.contents import Contents
 from kvxfer.errors import printable
 from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.directory import Directory
@@ -15,6 +14,7 @@ from kvxfer.integrations.vllm.internals import is_loading
 from kvxfer.integrations.vllm.params import Ticket
 from kvxfer.integrations.vllm.prompts import Prompt
 from kvxfer.integrations.vllm.step import Claim, Load, Report, Step, Tables
+from kvxfer.protocol.contents import Contents
 
 log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 1.0

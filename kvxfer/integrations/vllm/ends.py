@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from kvxfer.contents import ContentTag
+from kvxfer.api.receiver import Receiver
+from kvxfer.api.sender import Sender
+from kvxfer.endpoint.transfer import Transfer
 from kvxfer.errors import TransferError
 from kvxfer.integrations.vllm.layout import Layout
 from kvxfer.integrations.vllm.params import Ticket
-from kvxfer.life.receiving import Receive
-from kvxfer.receiver import Receiver
-from kvxfer.sender import Sender
-from kvxfer.transfer import Transfer
+from kvxfer.protocol.contents import ContentTag
+from kvxfer.protocol.receiving import Receive
 
 T = TypeVar("T")
 

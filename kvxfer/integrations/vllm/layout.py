@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from kvxfer import CacheGroup, CacheSpec, KVCache
+from kvxfer.cache.spec import ITEM_BYTES, dtype_name
 from kvxfer.integrations.vllm.step import Tables
-from kvxfer.plan import moved_tokens
-from kvxfer.spec import ITEM_BYTES, dtype_name
+from kvxfer.plan.segments import moved_tokens
 
 # A row is one token of one head, as the shape says: K then V, or MLA's latent.
 BY_TOKEN = frozenset(

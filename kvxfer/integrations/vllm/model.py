@@ -7,12 +7,12 @@ from concurrent.futures import Executor
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from kvxfer.contents import Contents
 from kvxfer.integrations.vllm.checkpoint import sample_checkpoints
 from kvxfer.integrations.vllm.digests import digest
 from kvxfer.integrations.vllm.engine import cache_dtype, read_scales
 from kvxfer.integrations.vllm.internals import watch
 from kvxfer.integrations.vllm.weights import Sample, digest_weights, sample_weights, without_experts
+from kvxfer.protocol.contents import Contents
 
 log = logging.getLogger(__name__)
 # Whatever changes weights reaches the workers through the first two. Programs that go around the

@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kvxfer.contents import Contents
 from kvxfer.control.address import format_address, parse_address
 from kvxfer.errors import printable
+from kvxfer.protocol.contents import Contents
 
 _NAME = re.compile(r"[\w.:@=+-]{1,128}", re.ASCII)
 _HOST = re.compile(r"[\w.-]{1,253}|[0-9a-fA-F:.]{2,45}", re.ASCII)

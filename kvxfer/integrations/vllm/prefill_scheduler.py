@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from kvxfer.contents import Contents
 from kvxfer.errors import printable
 from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.held import HeldCaches
 from kvxfer.integrations.vllm.params import Ticket
 from kvxfer.integrations.vllm.prompts import Prompt
 from kvxfer.integrations.vllm.step import Chunk, Report, Step, Tables
-from kvxfer.limits import REMEMBERED
+from kvxfer.protocol.contents import Contents
+from kvxfer.util.limits import REMEMBERED
 
 log = logging.getLogger(__name__)
 

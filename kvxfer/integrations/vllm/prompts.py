@@ -6,9 +6,9 @@ from array import array
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
-from kvxfer.contents import Contents
 from kvxfer.integrations.vllm.digests import digest
 from kvxfer.integrations.vllm.params import Ticket, asks
+from kvxfer.protocol.contents import Contents
 
 
 class Prompt(NamedTuple):

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvxfer import checks
 from kvxfer.control.address import is_loopback
-from kvxfer.network import TRANSPORTS, Network
+from kvxfer.settings import TRANSPORTS, Network
+from kvxfer.util import checks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Sequence
 from ipaddress import IPv6Address
 from typing import Any, NamedTuple
 
-from kvxfer import checks
 from kvxfer.errors import printable
-from kvxfer.network import MTUS
+from kvxfer.settings import MTUS
 from kvxfer.transport.rdma.gids import KINDS, Gid
+from kvxfer.util import checks
 
 Pair = tuple[int, int]
 """A NIC of the sender's and one of the receiver's, by their places in the lists of cards."""

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from kvxfer import forks
 from kvxfer.errors import SetupError
 from kvxfer.native import _core
-from kvxfer.network import Network
+from kvxfer.settings import Network
 from kvxfer.transport.rdma import gids
 from kvxfer.transport.rdma.cards import Card, Span
 from kvxfer.transport.rdma.library import pyverbs
 from kvxfer.transport.rdma.ports import Port
+from kvxfer.util import forks
 
 # From the verbs ABI. pyverbs has moved its enums between releases.
 _LOCAL_WRITE, _REMOTE_WRITE, _RELAXED_ORDERING = 1, 2, 1 << 20

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
+from kvxfer.cache.memory import Memory
 from kvxfer.errors import SetupError
-from kvxfer.memory import Memory
 from kvxfer.transport.rdma import gpu
 from kvxfer.transport.rdma.cards import Span, merge_overlaps
 from kvxfer.transport.rdma.nic import Nic, VerbsError, host_memory_advice

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from kvxfer import checks
 from kvxfer.errors import SetupError, printable
 from kvxfer.native import _core
 from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
@@ -18,6 +17,7 @@ from kvxfer.transport.rdma.pool import Pool
 from kvxfer.transport.rdma.ports import MAX_NICS, Port, choose_ports
 from kvxfer.transport.rdma.probe import Candidate, probe
 from kvxfer.transport.threads import off_thread
+from kvxfer.util import checks
 
 log = logging.getLogger("kvxfer.rdma")
 

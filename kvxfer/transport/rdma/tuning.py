@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvxfer.cores import CORES
 from kvxfer.native import _core
 from kvxfer.transport.base import Channel
+from kvxfer.util.cores import CORES
 
 PACK_UP_TO = 4096  # of mean fragment: smaller writes cannot fill a fast NIC
 DIRECT_BYTES = 4 << 20

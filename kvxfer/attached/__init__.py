@@ -1,0 +1,1 @@
+"""An `Endpoint` that lives in a daemon, as the program that attaches to it sees it."""

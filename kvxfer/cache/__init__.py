@@ -1,0 +1,1 @@
+"""What a cache means, and where its bytes live."""

@@ -1,0 +1,215 @@
+"""A paged pool of KV blocks, as tensors."""
+
+import re
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvxfer.cache.hostmem import SharedMemory
+from kvxfer.cache.memory import (
+    Memory,
+    Placement,
+    View,
+    dense_placement,
+    dense_strides,
+    view_strides,
+)
+from kvxfer.cache.spec import ITEM_BYTES, PARTS, CacheSpec, Group, dtype_name
+from kvxfer.gpu.memory import DeviceBytes, DeviceMemory
+from kvxfer.util import checks
+
+
+class KVCache:
+    """A pool. Make one with `allocate` or `wrap`.
+
+    `k`, `v`, `k_scale` and `v_scale` have a tensor for each layer that the rank holds, in the order
+    of `spec.layers`. A part that no layer has is empty; one that some lack is None there.
+    """
+
+    def __init__(self, memory: Memory, tensors: dict[str, tuple[Any, ...]] | None = None) -> None:
+        self.memory = memory
+        self.spec = memory.placement.spec
+        self.num_blocks = memory.placement.num_blocks
+        self.device = "cpu" if memory.gpu is None else f"cuda:{memory.gpu}"
+        self.nbytes = self.num_blocks * self.spec.block_bytes
+        vars(self).update(tensors or {})
+
+    @classmethod
+    def allocate(cls, spec: CacheSpec, num_blocks: int, device: Any = "cpu") -> "KVCache":
+        """Allocate a zeroed pool that a peer on this host can read with no copy in between.
+
+        Raises SetupError if the device is missing or full.
+        """
+        checks.instance("spec", spec, CacheSpec)
+        num_blocks, gpu = checks.integer("num_blocks", num_blocks, 1), _gpu_index(device)
+        placement = dense_placement(spec, num_blocks, gpu is not None)
+        (size,) = placement.region_sizes
+        owner = SharedMemory("pool", size) if gpu is None else DeviceMemory(gpu, size)
+        return cls(Memory(placement, (owner.address,), gpu, owner))
+
+    @classmethod
+    def wrap(
+        cls,
+        spec: CacheSpec,
+        k: Sequence[Any],
+        v: Sequence[Any] | None = None,
+        k_scale: Sequence[Any] | None = None,
+        v_scale: Sequence[Any] | None = None,
+    ) -> "KVCache":
+        """Use an engine's own tensors, or numpy arrays, in place. They may have any strides.
+
+        The cache keeps them alive, and they must not be resized or moved. Raises ValueError for
+        one that does not fit the spec.
+        """
+        checks.instance("spec", spec, CacheSpec)
+        given = {
+            part: () if tensors is None else tuple(tensors)
+            for part, tensors in zip(PARTS, (k, v, k_scale, v_scale), strict=True)
+        }
+        layers, found = spec.held_layers, {}
+        for part, tensors in given.items():
+            needed = any(part in group.parts for group in spec.held_groups)
+            if len(tensors) != len(layers) and (needed or tensors):
+                count = len(layers) if needed else 0
+                raise ValueError(f"{part} has {len(tensors)} tensors, but the spec needs {count}")
+            for index, (layer, tensor) in enumerate(zip(layers, tensors, strict=False)):
+                group, name = spec.group_of[layer], f"{part}[{index}]"
+                if part in group.parts:
+                    found[layer, part] = _inspect(name, tensor, group, part)
+                elif tensor is not None:
+                    raise ValueError(f"{name} was given, but the spec has no such part")
+        return cls(_gather(spec, found, given), given)
+
+    @cached_property
+    def k(self) -> Sequence[Any]:
+        return self._tensors("k")
+
+    @cached_property
+    def v(self) -> Sequence[Any]:
+        return self._tensors("v")
+
+    @cached_property
+    def k_scale(self) -> Sequence[Any]:
+        return self._tensors("k_scale")
+
+    @cached_property
+    def v_scale(self) -> Sequence[Any]:
+        return self._tensors("v_scale")
+
+    def __repr__(self) -> str:
+        return f"<KVCache of {self.num_blocks} blocks, {self.nbytes} bytes, on {self.device}>"
+
+    def _tensors(self, part: str) -> tuple[Any, ...]:
+        """Make a part's tensors, in a pool with a dense placement. Only this needs torch."""
+        import torch
+
+        memory, groups = self.memory, self.spec.group_of
+        if not any(part in group.parts for group in self.spec.held_groups):
+            return ()
+
+        def tensor(layer: int) -> Any:
+            group = groups[layer]
+            if part not in group.parts:
+                return None
+            start = memory.addresses[0] + memory.placement.views[layer, part].offset
+            size = self.num_blocks * group.block_bytes(part)
+            if memory.gpu is None:
+                raw = torch.from_numpy(memory.host_bytes(start, size))
+            else:
+                raw = torch.as_tensor(DeviceBytes(start, size, memory.owner), device=self.device)
+            typed = raw.view(getattr(torch, group.part_dtype(part)))
+            return typed.view(self.num_blocks, *group.shape(part))
+
+        # Tensors made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            return tuple(map(tensor, self.spec.held_layers))
+
+
+class _Found(NamedTuple):
+    name: str
+    gpu: int | None
+    storage: int
+    address: int
+    num_blocks: int
+    view: View
+    extent: int
+
+
+def _gpu_index(device: Any) -> int | None:
+    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))
+    if not match:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if match[0] == "cpu":
+        return None
+    if match[1]:
+        return int(match[1])
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+
+
+def _inspect(name: str, tensor: Any, group: Group, part: str) -> _Found:
+    if isinstance(tensor, np.ndarray):
+        root = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
+        gpu, storage, address, strides = None, root.ctypes.data, tensor.ctypes.data, tensor.strides
+    elif hasattr(tensor, "data_ptr"):
+        gpu, storage = _gpu_index(tensor.device), tensor.untyped_storage().data_ptr()
+        address = tensor.data_ptr()
+        strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+    else:
+        raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
+
+    dtype, shape, wanted = group.part_dtype(part), tuple(tensor.shape), group.shape(part)
+    if dtype_name(tensor.dtype) != dtype:
+        raise ValueError(f"{name} has dtype {dtype_name(tensor.dtype)}, but the spec says {dtype}")
+    head_axis = 2 if group.layout == "NHD" else 1
+    if group.mla and not group.opaque and len(shape) == len(wanted) + 2 and shape[head_axis] == 1:
+        shape, strides = (both[:head_axis] + both[head_axis + 1 :] for both in (shape, strides))
+    if group.opaque and not group.state:
+        fits = shape[1:2] == wanted[:1] and np.prod(shape[2:]) == np.prod(wanted[1:])
+        dense = dense_strides(shape, ITEM_BYTES[dtype])
+        if fits and any(
+            n > 1 and a != b for n, a, b in list(zip(shape, strides, dense, strict=True))[2:]
+        ):
+            raise ValueError(f"{name} must be contiguous within a head of a block, being opaque")
+    else:
+        fits = shape[1:] == wanted
+    if not fits or not shape[0]:
+        raise ValueError(
+            f"{name} has shape {list(shape)}, but the spec needs [blocks, *{list(wanted)}]"
+        )
+    if any(size > 1 and stride <= 0 for size, stride in zip(shape, strides, strict=True)):
+        raise ValueError(f"{name} has a stride that is not positive: {strides}")
+    view = View(0, 0, *view_strides(group, part, tuple(max(stride, 0) for stride in strides)))
+    return _Found(name, gpu, storage, address, shape[0], view, view.extent(group, part, shape[0]))
+
+
+def _gather(spec: CacheSpec, found: dict[tuple[int, str], _Found], owner: object) -> Memory:
+    """Join views of one storage that touch into regions. Gaps may be unmapped, so stay out."""
+    first = next(iter(found.values()))
+    starts: list[int] = []
+    ends: list[int] = []
+    views, storage = {}, None
+    first_at: dict[tuple[str, int], _Found] = {}
+    for key, each in sorted(found.items(), key=lambda item: item[1].address):
+        if each.gpu != first.gpu:
+            raise ValueError(f"{each.name} and {first.name} are on different devices")
+        if each.num_blocks != first.num_blocks:
+            raise ValueError(
+                f"{each.name} has {each.num_blocks} blocks, and {first.name} {first.num_blocks}"
+            )
+        # Groups may share memory, as their block tables keep them apart.
+        other = first_at.setdefault((spec.group_of[key[0]].name, each.address), each)
+        if other is not each:
+            raise ValueError(f"{other.name} and {each.name} are the same memory")
+        if each.storage != storage or each.address > ends[-1]:
+            starts.append(each.address)
+            ends.append(each.address)
+            storage = each.storage
+        ends[-1] = max(ends[-1], each.address + each.extent)
+        views[key] = each.view._replace(region=len(starts) - 1, offset=each.address - starts[-1])
+    sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
+    placement = Placement(spec, first.num_blocks, first.gpu is not None, sizes, views)
+    return Memory(placement, tuple(starts), first.gpu, owner)

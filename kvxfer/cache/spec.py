@@ -1,0 +1,270 @@
+"""What a cache means, in the model's coordinates: group, layer, part, head and token."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kvxfer.util import checks
+
+ITEM_BYTES = {
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
+    "uint8": 1,
+}
+_DTYPE_ALIASES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+PARTS = ("k", "v", "k_scale", "v_scale")
+MAX_LAYERS = 4096
+MAX_HEADS = 1024
+
+
+def dtype_name(dtype: object) -> str:
+    """Return the plain name of a dtype given by name, or as torch or numpy has it."""
+    name = str(dtype).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers that share a block table. Fields left as None are the spec's.
+
+    `window`: only the last so many tokens are kept and sent.
+    `state`: a block holds one opaque state for the request, such as Mamba's, and not tokens. It
+    is `k[layer]`, shaped [blocks, heads, head_dim], with a `v` only if `v_head_dim` is given, and
+    lies in the block that the request's last token falls into.
+    """
+
+    name: str
+    layers: Sequence[int]
+    _: KW_ONLY
+    window: int | None = None
+    state: bool = False
+    num_kv_heads: int | None = None
+    head_dim: int | None = None
+    v_head_dim: int | None = None
+    block_size: int | None = None
+    dtype: Any = None
+    layout: str | None = None
+    scales: bool | None = None
+    mla: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not 0 < len(self.name) <= 128:
+            raise ValueError(f"a group's name must be 1 to 128 characters, not {self.name!r}")
+        object.__setattr__(self, "layers", _layer_list(self.layers, MAX_LAYERS))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", dtype_name(self.dtype))
+
+
+class Group(NamedTuple):
+    """A group with every field settled, as one rank holds it."""
+
+    name: str
+    layers: tuple[int, ...]
+    heads: range
+    window: int | None
+    state: bool
+    num_kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    block_size: int
+    dtype: str
+    layout: str
+    scales: bool
+    mla: bool
+
+    @property
+    def opaque(self) -> bool:
+        """Whether a head of a block can only move whole."""
+        return self.state or self.layout not in ("NHD", "HND")
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        data = ("k", "v") if self.v_head_dim else ("k",)
+        return data + tuple(f"{part}_scale" for part in data if self.scales)
+
+    def part_dtype(self, part: str) -> str:
+        return "float32" if part.endswith("_scale") else self.dtype
+
+    def width(self, part: str) -> int:
+        """Items in one token of one head."""
+        return {"k": self.head_dim, "v": self.v_head_dim}.get(part, 1)
+
+    def shape(self, part: str) -> tuple[int, ...]:
+        """The shape of one block of a part."""
+        heads, tokens, width = len(self.heads), self.block_size, self.width(part)
+        scale = part.endswith("_scale")
+        if self.state:
+            return (heads, width)
+        if self.layout == "packed" and not scale:
+            x = 16 // ITEM_BYTES[self.dtype]
+            return (heads, width // x, tokens, x) if part == "k" else (heads, width, tokens)
+        if self.opaque:
+            return (heads, tokens * width)
+        outer = (tokens, heads) if self.layout == "NHD" else (heads, tokens)
+        return ((tokens,) if self.mla else outer) + (() if scale else (width,))
+
+    def rows(self, part: str) -> tuple[int, int]:
+        """A block's rows for each head, and the items in a row. A row is the least that moves."""
+        if not self.opaque:
+            return self.block_size, self.width(part)
+        return 1, self.width(part) * (1 if self.state else self.block_size)
+
+    def block_bytes(self, part: str) -> int:
+        rows, items = self.rows(part)
+        return len(self.heads) * rows * items * ITEM_BYTES[self.part_dtype(part)]
+
+
+def head_range(num_heads: int, tp_size: int, tp_rank: int) -> range:
+    """The heads that a tensor-parallel rank holds. With more ranks than heads, ranks share one."""
+    first = tp_rank * num_heads // tp_size
+    return range(first, first + max(1, num_heads // tp_size))
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A model's KV cache, and the share of it that one rank holds.
+
+    `num_layers` and `num_kv_heads` are the whole model's. Two ends may differ in `block_size`,
+    `layout`, `tp_size`, `tp_rank` and `layers`; any other difference is refused.
+
+    dtype: a name or a `torch.dtype`; `"fp8"` is `float8_e4m3fn`.
+    layout: `"NHD"`, where `k[layer]` is [blocks, tokens, heads, dim], or `"HND"`, [blocks, heads,
+        tokens, dim]. `"packed"` (see `kvxfer.kernels`) and `"opaque:ANY-NAME"`, [blocks, heads,
+        ...], move as whole blocks per head, between equal layouts and block sizes.
+    scales: there are float32 `k_scale` and `v_scale`, shaped like `k` without its last axis.
+    model: a fingerprint of all else that gives the bytes their meaning, static fp8 scales included.
+    v_head_dim: V's width where it is not K's; 0 for no V.
+    mla: one latent, `k[layer]` of [blocks, tokens, head_dim], held whole by every rank, and no V.
+    layers: the layers of this pipeline stage, in the order of the cache's tensors. Default: all.
+    groups: layers with block tables of their own. `blocks` is then a dict by group name.
+    """
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: Any
+    layout: str = "NHD"
+    scales: bool = False
+    tp_size: int = 1
+    tp_rank: int = 0
+    model: str = ""
+    _: KW_ONLY
+    v_head_dim: int | None = None
+    mla: bool = False
+    layers: Sequence[int] | None = None
+    groups: Sequence[CacheGroup] = ()
+
+    def __post_init__(self) -> None:
+        def settle(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        settle("num_layers", checks.integer("num_layers", self.num_layers, 1, MAX_LAYERS))
+        for name in ("num_kv_heads", "head_dim", "block_size"):
+            settle(name, checks.integer(name, getattr(self, name), 1))
+        settle("tp_size", checks.integer("tp_size", self.tp_size, 1, MAX_HEADS))
+        settle("tp_rank", checks.integer("tp_rank", self.tp_rank, 0, self.tp_size - 1))
+        settle("dtype", dtype_name(self.dtype))
+        settle("groups", tuple(self.groups))
+        if self.layers is not None:
+            settle("layers", _layer_list(self.layers, self.num_layers))
+        if not isinstance(self.model, str) or len(self.model) > 4096:
+            raise ValueError(f"model must be text of at most 4096 characters, not {self.model!r}")
+        if len({group.name for group in self.groups}) < len(self.groups):
+            raise ValueError("two groups have one name")
+        listed = sorted(layer for group in self.held_groups for layer in group.layers)
+        if listed != sorted(self.held_layers):
+            wrong = [layer for layer in self.held_layers if listed.count(layer) != 1]
+            raise ValueError(f"each layer must be in exactly one group, unlike layer {wrong[0]}")
+
+    @cached_property
+    def held_layers(self) -> tuple[int, ...]:
+        """The layers that this rank holds, in the order of its tensors."""
+        return tuple(range(self.num_layers) if self.layers is None else self.layers)
+
+    @cached_property
+    def held_groups(self) -> tuple[Group, ...]:
+        """The groups that this rank holds layers of. Without `groups`, one named ""."""
+        if not self.groups:
+            return (self._settle(CacheGroup("all", self.held_layers))._replace(name=""),)
+        return tuple(group for group in map(self._settle, self.groups) if group.layers)
+
+    @cached_property
+    def group_of(self) -> dict[int, Group]:
+        """The group of each held layer."""
+        return {layer: group for group in self.held_groups for layer in group.layers}
+
+    @property
+    def block_bytes(self) -> int:
+        """Bytes of one block on this rank, over all its layers and parts."""
+        return sum(len(g.layers) * g.block_bytes(p) for g in self.held_groups for p in g.parts)
+
+    def _settle(self, group: CacheGroup) -> Group:
+        def pick(name: str, for_state: object = None) -> Any:
+            value = getattr(group, name)
+            if value is None:
+                value = for_state if group.state and for_state is not None else getattr(self, name)
+            return value
+
+        heads = checks.integer("num_kv_heads", pick("num_kv_heads"), 1, MAX_HEADS)
+        head_dim = checks.integer("head_dim", pick("head_dim"), 1)
+        block_size = checks.integer("block_size", pick("block_size"), 1)
+        dtype, layout = pick("dtype"), pick("layout", "HND")
+        mla, scales = bool(pick("mla", False)), bool(pick("scales", False))
+        v_dim = 0 if mla else pick("v_head_dim", 0)
+        v_dim = head_dim if v_dim is None else checks.integer("v_head_dim", v_dim, 0)
+        window = None if group.window is None else checks.integer("window", group.window, 1)
+        checks.choice("dtype", dtype, ITEM_BYTES)
+        if not str(layout).startswith("opaque:"):
+            checks.choice("layout", layout, ("NHD", "HND", "packed", "opaque:NAME"))
+        if layout == "packed" and head_dim * ITEM_BYTES[dtype] % 16:
+            raise ValueError(f"layout 'packed' needs heads of whole 16 bytes, not {head_dim} items")
+        if mla and heads != 1:
+            raise ValueError(f"mla needs num_kv_heads=1, not {heads}")
+        if group.state and (scales or mla or window):
+            raise ValueError(f"the state group {group.name!r} can have no scales, mla or window")
+        if heads % self.tp_size and self.tp_size % heads:
+            raise ValueError(f"tp_size={self.tp_size} cannot split num_kv_heads={heads} evenly")
+        held = set(self.held_layers)
+        return Group(
+            name=group.name,
+            layers=tuple(sorted(layer for layer in group.layers if layer in held)),
+            heads=head_range(heads, self.tp_size, self.tp_rank),
+            window=window,
+            state=bool(group.state),
+            num_kv_heads=heads,
+            head_dim=head_dim,
+            v_head_dim=v_dim,
+            block_size=block_size,
+            dtype=dtype,
+            layout=layout,
+            scales=scales,
+            mla=mla,
+        )
+
+
+def _layer_list(layers: Sequence[int], num_layers: int) -> tuple[int, ...]:
+    listed = tuple(checks.integer("a layer", layer, 0, num_layers - 1) for layer in layers)
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"layers must list at least one layer, and each once, not {listed}")
+    return listed
+
+
+def spec_to_dict(spec: CacheSpec) -> dict[str, Any]:
+    """Return a spec as plain data, for msgpack or JSON."""
+    data = {field.name: getattr(spec, field.name) for field in fields(spec)}
+    return data | {"groups": [dict(vars(group)) for group in spec.groups]}
+
+
+def spec_from_dict(data: dict[str, Any]) -> CacheSpec:
+    """Undo `spec_to_dict`, passing over fields that a later release added."""
+
+    def known(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
+        return {field.name: values[field.name] for field in fields(kind) if field.name in values}
+
+    groups = [CacheGroup(**known(CacheGroup, group)) for group in data.get("groups", ())]
+    return CacheSpec(**known(CacheSpec, data | {"groups": groups}))

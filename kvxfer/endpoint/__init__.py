@@ -1,0 +1,1 @@
+"""The `Endpoint` interface, and the endpoint that runs in this process."""

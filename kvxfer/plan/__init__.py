@@ -1,0 +1,1 @@
+"""Which bytes of one pool go where in another. Nothing here has state or does I/O."""

@@ -1,0 +1,190 @@
+"""Pure, once for a link: which heads of which layers two pools share, and how both lay them out."""
+
+import zlib
+from typing import NamedTuple
+
+from kvxfer.cache.memory import Placement, View
+from kvxfer.cache.spec import ITEM_BYTES, CacheSpec, Group, head_range
+from kvxfer.errors import TransferError
+
+_MUST_MATCH = (
+    "state",
+    "mla",
+    "num_kv_heads",
+    "head_dim",
+    "v_head_dim",
+    "dtype",
+    "scales",
+    "window",
+)
+
+
+class Share(NamedTuple):
+    """Layers that are in one group at the sender and in one at the receiver."""
+
+    src: Group
+    dst: Group
+    heads: range
+    layers: tuple[int, ...]
+    cells: int
+    """The receiver's (layer, head) pairs that it fills, as bits."""
+    whole_blocks: bool = False
+    """A window moves from the start of the receiver's block in which it begins."""
+
+
+class Shape(NamedTuple):
+    """How one part of a layer lies on both sides; `native/box.h` has its twin."""
+
+    src: tuple[int, ...]
+    dst: tuple[int, ...]
+    heads: int
+    items: int
+    item_bytes: int
+    head_outer: bool
+
+
+class Plane(NamedTuple):
+    """One part of one layer: where its first shared head starts, as (region, offset)."""
+
+    src: tuple[int, int]
+    dst: tuple[int, int]
+    shape: int
+
+
+class Layer(NamedTuple):
+    number: int
+    share: int
+    level: int
+    """Its place among the sender's layers."""
+    planes: tuple[Plane, ...]
+
+
+def check_convertible(src: CacheSpec, dst: CacheSpec, by_content: bool = False) -> None:
+    """Raise a `mismatch` that names the field and both values, unless `src` can feed `dst`."""
+
+    def compare(field: str, ours: object, theirs: object, where: str = "") -> None:
+        a, b = getattr(ours, field), getattr(theirs, field)
+        if a != b:
+            message = f"{field}{where} is {a!r} at the sender and {b!r} at the receiver"
+            raise TransferError("mismatch", message)
+
+    if not by_content:
+        compare("model", src, dst)
+    compare("num_layers", src, dst)
+    for (a, b), layers in _group_pairs(src, dst).items():
+        where = f" of layer {layers[0]}" if a.name or b.name else ""
+        for field in _MUST_MATCH:
+            compare(field, a, b, where)
+        if (a.opaque or b.opaque) and not a.state:
+            compare("layout", a, b, where)
+            compare("block_size", a, b, f"{where} of an opaque layout")
+
+
+def sends_to(group: Group, src: CacheSpec, dst_size: int, dst_rank: int, transfer_id: str) -> bool:
+    """Whether the sender's rank is the one that gives a receiver's rank its heads of a group.
+
+    Where several ranks hold the same head, they take turns by receiver and by transfer.
+    """
+    wanted = head_range(group.num_kv_heads, dst_size, dst_rank)
+    if max(wanted.start, group.heads.start) >= min(wanted.stop, group.heads.stop):
+        return False
+    replicas = src.tp_size // group.num_kv_heads
+    return replicas <= 1 or (
+        (dst_rank + zlib.crc32(transfer_id.encode())) % replicas == src.tp_rank % replicas
+    )
+
+
+def cells(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) -> int:
+    """Return (layer, head) pairs of a rank as bits; by default with all of its heads."""
+    bits, width = 0, max(len(group.heads) for group in spec.held_groups)
+    for layer in layers:
+        held = spec.group_of[layer].heads
+        given = held if heads is None else heads
+        bits |= ((1 << len(given)) - 1) << (layer * width + given.start - held.start)
+    return bits
+
+
+class Route:
+    """All that a link's transfers have in common. Both ends derive the same one.
+
+    by_content: both ends compare each transfer's contents, in place of `model` and tags.
+    """
+
+    def __init__(self, src: Placement, dst: Placement, *, by_content: bool = False) -> None:
+        check_convertible(src.spec, dst.spec, by_content)
+        self.src, self.dst, self.by_content = src, dst, by_content
+        self.shares: list[Share] = []
+        self.layers: list[Layer] = []
+        self._shapes: dict[Shape, int] = {}
+        levels = {layer: index for index, layer in enumerate(src.spec.held_layers)}
+        for (a, b), layers in _group_pairs(src.spec, dst.spec).items():
+            heads = range(max(a.heads.start, b.heads.start), min(a.heads.stop, b.heads.stop))
+            if not heads:
+                continue
+            # Only then do the rows before a window lie in a block that the sender still has.
+            whole = by_content and a.block_size % b.block_size == 0
+            share = Share(a, b, heads, tuple(layers), cells(dst.spec, tuple(layers), heads), whole)
+            for layer in layers:
+                planes = self._planes(share, layer)
+                self.layers.append(Layer(layer, len(self.shares), levels[layer], planes))
+            self.shares.append(share)
+        replicated = any(src.spec.tp_size > share.src.num_kv_heads for share in self.shares)
+        self._always = None if replicated else list(range(len(self.shares)))
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return list(self._shapes)
+
+    @property
+    def segment_bytes(self) -> int:
+        """The most that one block of one layer holds on either side: the least a buffer needs."""
+        return max(
+            min(sum(map(g.block_bytes, g.parts)) // len(g.heads) for g in (share.src, share.dst))
+            * len(share.heads)
+            for share in self.shares
+        )
+
+    def assigned(self, transfer_id: str) -> list[int]:
+        """The shares that this sender, and no other rank, gives this receiver in a transfer."""
+        if self._always is not None:
+            return self._always
+        src, dst = self.src.spec, self.dst.spec
+        return [
+            index
+            for index, share in enumerate(self.shares)
+            if sends_to(share.src, src, dst.tp_size, dst.tp_rank, transfer_id)
+        ]
+
+    def _planes(self, share: Share, layer: int) -> tuple[Plane, ...]:
+        def start(view: View, group: Group) -> tuple[int, int]:
+            return view.region, view.offset + (share.heads.start - group.heads.start) * view.head
+
+        found: list[tuple[tuple[int, int], tuple[int, int], Shape]] = []
+        for part in share.src.parts:
+            a, b = self.src.views[layer, part], self.dst.views[layer, part]
+            items, item = share.src.rows(part)[1], ITEM_BYTES[share.src.part_dtype(part)]
+            if items == 1 or a.item == b.item == item:
+                items, item = 1, items * item
+            shape = Shape(a[2:], b[2:], len(share.heads), items, item, b.head > b.row)
+            src, dst = start(a, share.src), start(b, share.dst)
+            if found and items == 1:
+                # K and V that lie side by side on both ends move as one row.
+                last_src, last_dst, last = found[-1]
+                step = last.item_bytes
+                if shape._replace(item_bytes=step) == last and (src, dst) == tuple(
+                    (region, offset + step) for region, offset in (last_src, last_dst)
+                ):
+                    found[-1] = last_src, last_dst, last._replace(item_bytes=step + item)
+                    continue
+            found.append((src, dst, shape))
+        return tuple(
+            Plane(src, dst, self._shapes.setdefault(shape, len(self._shapes)))
+            for src, dst, shape in found
+        )
+
+
+def _group_pairs(src: CacheSpec, dst: CacheSpec) -> dict[tuple[Group, Group], list[int]]:
+    pairs: dict[tuple[Group, Group], list[int]] = {}
+    for layer in sorted(src.group_of.keys() & dst.group_of.keys()):
+        pairs.setdefault((src.group_of[layer], dst.group_of[layer]), []).append(layer)
+    return pairs

@@ -1,0 +1,121 @@
+"""Block tables: checking a caller's or a peer's, and keeping two transfers out of one block."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvxfer.cache.memory import Placement
+from kvxfer.cache.spec import Group
+from kvxfer.native import _core
+from kvxfer.plan.segments import Tables, moved_tokens
+
+_Ids = Sequence[int] | NDArray[np.integer[Any]]
+Blocks = _Ids | Mapping[str, _Ids]
+
+
+def used_entries(group: Group, num_tokens: int, skip_tokens: int, upto: int) -> slice:
+    """The entries of a group's table that are read once `upto` tokens are computed."""
+    tokens = moved_tokens(group, num_tokens, skip_tokens)
+    if not tokens or upto <= tokens.start:
+        return slice(0, 0)
+    return slice(tokens.start // group.block_size, (upto - 1) // group.block_size + 1)
+
+
+def read_tables(
+    pool: Placement, blocks: Any, num_tokens: int, skip_tokens: int, upto: int
+) -> Tables:
+    """Return a private copy of each group's table, or raise ValueError about a used entry."""
+    groups = pool.spec.held_groups
+    if not hasattr(blocks, "keys"):
+        if len(groups) > 1:
+            names = [group.name for group in groups]
+            raise ValueError(f"blocks must be a dict with a table for each of the groups {names}")
+        blocks = {groups[0].name: blocks}
+    elif unknown := blocks.keys() - {g.name for g in groups} - {g.name for g in pool.spec.groups}:
+        raise ValueError(f"blocks names the group {unknown.pop()!r}, which the spec lacks")
+    tables: Tables = {}
+    for group in groups:
+        used = used_entries(group, num_tokens, skip_tokens, upto)
+        found = _core.narrow(blocks.get(group.name), used.start, used.stop, pool.num_blocks)
+        if found is None:
+            found = _read_slowly(pool, group, blocks, used, upto)
+        tables[group.name] = memoryview(found).cast("i")
+    return tables
+
+
+def _read_slowly(pool: Placement, group: Group, blocks: Any, used: slice, upto: int) -> bytes:
+    """Read a table of any other type, or say what is wrong with it."""
+    name = f"blocks[{group.name!r}]" if group.name else "blocks"
+    if group.name not in blocks:
+        raise ValueError(f"{name} is missing")
+    table = _integers(name, blocks[group.name])
+    if len(table) < used.stop:
+        raise ValueError(
+            f"{name} has {len(table)} entries, but {upto} tokens in blocks of "
+            f"{group.block_size} need {used.stop}"
+        )
+    if len(wrong := table[used][table[used].view(np.uint64) >= pool.num_blocks]):
+        raise ValueError(
+            f"{name} has block {wrong[0]}, but the pool has 0 to {pool.num_blocks - 1}"
+        )
+    return bytes(table[: used.stop].astype(np.int32))
+
+
+def _integers(name: str, values: Any) -> Any:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.empty(())
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
+        raise ValueError(f"{name} must be a sequence of integers on the host, not {values!r:.80}")
+    return array.astype(np.int64, copy=False)
+
+
+def tables_to_wire(tables: Tables) -> dict[str, bytes]:
+    return {name: table.tobytes() for name, table in tables.items()}
+
+
+def tables_from_wire(
+    pool: Placement, data: dict[str, bytes], num_tokens: int, skip_tokens: int, upto: int
+) -> Tables:
+    arrays = {name: memoryview(raw).cast("i") for name, raw in data.items()}
+    return read_tables(pool, arrays, num_tokens, skip_tokens, upto)
+
+
+class Reservations:
+    """The blocks that live transfers may write."""
+
+    def __init__(self, pool: Placement) -> None:
+        self._groups = pool.spec.held_groups
+        self._marks = [np.zeros(pool.num_blocks, np.int32) for _ in self._groups]
+
+    def reserve(self, tables: Tables, num_tokens: int, skip_tokens: int) -> list[Any]:
+        """Return what `release` takes. Raise ValueError, holding nothing, if a block is taken."""
+        held: list[Any] = []
+        try:
+            for group, marks in zip(self._groups, self._marks, strict=True):
+                table = np.asarray(tables[group.name])
+                used = used_entries(group, num_tokens, skip_tokens, num_tokens)
+                ids = table[used].astype(np.intp)
+                if np.count_nonzero(marks[ids]):
+                    block = ids[marks[ids] != 0][0]
+                    raise ValueError(f"block {block} is being written by another transfer")
+                held.append(ids)
+                marks[ids] = order = np.arange(1, len(ids) + 1, dtype=np.int32)
+                twice = marks[ids] != order
+                if np.count_nonzero(twice):
+                    raise ValueError(f"blocks lists block {ids[twice][0]} twice")
+                if used.start and skip_tokens and not group.state and not group.window:
+                    prefix = table[: used.start]
+                    if len(both := prefix[np.isin(prefix, ids)]):
+                        raise ValueError(f"blocks lists block {both[0]} twice")
+        except ValueError:
+            self.release(held)
+            raise
+        return held
+
+    def release(self, held: list[Any]) -> None:
+        for marks, ids in zip(self._marks, held, strict=False):
+            marks[ids] = 0

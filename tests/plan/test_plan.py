@@ -1,0 +1,154 @@
+"""The planner, with its plans carried out by the native copy, and no link."""
+
+import gc
+import random
+import select
+
+import numpy as np
+import pytest
+
+from kvxfer import CacheGroup, CacheSpec, KVCache, Network, TransferError
+from kvxfer.cache.memory import dense_placement
+from kvxfer.native import Report, _core
+from kvxfer.plan.layout_map import Route, cells
+from kvxfer.plan.segments import count_segments, moved_tokens, plan
+from kvxfer.plan.tables import read_tables
+from kvxfer.transport.base import Channel, Local
+from kvxfer.transport.progress_table import Board
+from tests.harness import pools
+from tests.harness.shapes import draw_case, wrap_somehow
+
+CASES_IN_A_BATCH = 250
+
+
+@pytest.fixture(scope="module")
+def board():
+    return Board(4)
+
+
+def carry_out(board, route, shares, case, source, target):
+    """Move one leg chunk by chunk, announcing every layer at once. Returns the bytes moved."""
+    (src, src_rank), (dst, dst_rank), count = source, target, case.num_tokens
+    tokens = {i: moved_tokens(route.shares[i].dst, count, case.skip) for i in shares}
+    totals = [count_segments(s, tokens.get(i, range(0))) for i, s in enumerate(route.shares)]
+    if not any(totals):
+        return 0
+    outbox = _core.Outbox()
+    channel = Channel(1, Local(dst, Network(), outbox, None, None, None, False), route, False)
+    native = channel.build(
+        peer_addresses=src.addresses, peer_board=(board.native, 0), direct_bytes=4096
+    )
+    native.add_pull_lane()
+    announcer = _core.Announcer(board.native, range(4), _core.Watcher(None, outbox))
+    lease = announcer.open(0, 0)
+    job = native.start(1, totals, 0, lease.generation, -1)
+    theirs = read_tables(route.dst, dst_rank.blocks, count, case.skip, count)
+    for upto in case.chunks:
+        ours = read_tables(route.src, src_rank.blocks, count, 0, upto)
+        for i in shares:
+            share = route.shares[i]
+            tables = ours[share.src.name], theirs[share.dst.name]
+            native.append(job, i, plan(share, tokens[i], *tables, lease.upto, upto))
+        lease.upto = upto
+        for level in range(4):
+            announcer.announce(level, [lease], 0)
+    assert select.select([outbox.fd], [], [], 30)[0], "the job did not end"
+    assert outbox.take()[0][0] == Report.MOVED
+    native.stop()
+    return job.nbytes
+
+
+@pytest.mark.parametrize("batch", range(8))
+def test_every_wanted_byte_arrives_once_and_no_other_changes(board, batch):
+    for seed in range(batch * CASES_IN_A_BATCH, (batch + 1) * CASES_IN_A_BATCH):
+        case, rng = draw_case(seed), random.Random(seed)
+        sources, targets = (
+            [(wrap_somehow(rng, rank.spec, rank.num_blocks).memory, rank) for rank in side]
+            for side in (case.prefill, case.decode)
+        )
+        for memory, rank in sources:
+            pools.fill(memory, rank.blocks, case.num_tokens, seed)
+        for target in targets:
+            memory, rank = target
+            pools.poison(memory)
+            filled = moved = 0
+            for source in sources:
+                route = Route(source[0].placement, memory.placement)
+                shares = route.assigned(f"request-{seed}")
+                for index in shares:
+                    assert not filled & route.shares[index].cells, f"seed {seed}: two writers"
+                    filled |= route.shares[index].cells
+                moved += carry_out(board, route, shares, case, source, target)
+            request = (rank.blocks, case.num_tokens, seed, case.skip)
+            assert filled == cells(rank.spec, rank.spec.held_layers), f"seed {seed}"
+            assert pools.holds_only(memory, request), f"seed {seed}"
+            wanted = pools.request_rows(rank.spec, rank.blocks, case.num_tokens, case.skip)
+            sizes = (len(rows[0]) * memory.array(n, part)[0, 0].size for n, part, _, rows in wanted)
+            assert moved == sum(sizes), f"seed {seed}"
+
+
+def route_between(src, dst, num_blocks=8):
+    return Route(dense_placement(src, num_blocks, False), dense_placement(dst, num_blocks, False))
+
+
+def test_replicas_take_turns():
+    def rank(size, number):
+        return CacheSpec(2, 1, 72, 16, "float16", tp_size=size, tp_rank=number, mla=True)
+
+    routes = [[route_between(rank(4, p), rank(2, d)) for p in range(4)] for d in range(2)]
+    load = [0] * 4
+    for request in range(200):
+        chosen = [[p for p in range(4) if row[p].assigned(f"r{request}")] for row in routes]
+        assert len(chosen[0]) == len(chosen[1]) == 1 and chosen[0] != chosen[1]
+        for (sender,) in chosen:
+            load[sender] += 1
+    assert min(load) > 70
+
+
+def test_k_and_v_side_by_side_move_as_one_row():
+    spec = CacheSpec(1, 2, 8, 4, "float16")
+    both = np.zeros((3, 4, 2, 16), np.float16)
+    pool = KVCache.wrap(spec, [both[..., :8]], [both[..., 8:]]).memory.placement
+    assert len(Route(pool, pool).layers[0].planes) == 1
+    assert len(Route(pool, dense_placement(spec, 3, False)).layers[0].planes) == 2
+
+
+def test_a_long_plan_is_a_few_arrays_and_keeps_large_block_numbers():
+    spec, count = CacheSpec(80, 8, 128, 16, "bfloat16"), 200_000
+    (share,) = route_between(spec, spec, 300_000).shares
+    table = np.arange(262_145, 262_145 - count, -1, dtype=np.int32)
+    gc.collect()
+    before = len(gc.get_objects())
+    segments = plan(share, range(16 * count), table, table[::-1].copy(), 0, 16 * count)
+    assert len(gc.get_objects()) - before < 20
+    src_blocks, _, dst_blocks, _, rows, *_ = np.frombuffer(segments, np.int32).reshape(-1, 7).T
+    assert (src_blocks == table).all() and (rows == 16).all() and dst_blocks[-1] == 262_145
+
+
+BASE = {"num_layers": 2, "num_kv_heads": 4, "head_dim": 64, "block_size": 16, "dtype": "float16"}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"dtype": "bfloat16"}, "dtype is 'float16' at the sender and 'bfloat16' at the receiver"),
+        ({"model": "scale=0.5"}, "model is '' at the sender and 'scale=0.5'"),
+        ({"num_layers": 3}, "num_layers is 2 at the sender and 3"),
+        ({"num_kv_heads": 8}, "num_kv_heads is 4 at the sender and 8"),
+        ({"head_dim": 128}, "head_dim is 64 at the sender and 128"),
+        ({"v_head_dim": 32}, "v_head_dim is 64 at the sender and 32"),
+        ({"scales": True}, "scales is False at the sender and True"),
+        ({"layout": "packed"}, "layout is 'NHD' at the sender and 'packed'"),
+        ({"groups": [CacheGroup("w", [0, 1], window=8)]}, "window of layer 0 is None .* 8"),
+    ],
+)
+def test_what_cannot_be_converted_is_refused_with_both_values(change, words):
+    with pytest.raises(TransferError, match=words) as refusal:
+        route_between(CacheSpec(**BASE), CacheSpec(**BASE | change))
+    assert refusal.value.reason == "mismatch" and not refusal.value.retryable
+
+
+def test_opaque_blocks_need_equal_sizes():
+    packed = BASE | {"layout": "packed"}
+    with pytest.raises(TransferError, match=r"block_size of an opaque layout is 16 .* 32"):
+        route_between(CacheSpec(**packed), CacheSpec(**packed | {"block_size": 32}))

@@ -1,0 +1,184 @@
+"""Both ends' decisions under any order of events: delays, lost links, cancels, restarts, clocks.
+
+The world asserts, as things happen, that no success has wrong data, that nothing is read or written
+after done, and that nothing ends twice. In the end every transfer must have ended.
+"""
+
+import itertools
+import os
+from random import Random
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from kvxfer.errors import TransferError, rejection
+from kvxfer.protocol.common import Leg
+from kvxfer.protocol.sending import Sending
+from tests.protocol.lanes import KINDS
+from tests.protocol.world import LONGEST_TIMEOUT, MOST_TOKENS, THREADS, Request, World
+
+SEED = int(os.environ.get("SIMULATION_SEED", "0"))
+HISTORIES = int(os.environ.get("SIMULATION_HISTORIES", "100"))
+ANY = st.integers(0, 11)
+
+
+class Ends(RuleBasedStateMachine):
+    """Each rule does one thing to the world, and then lets it run a little."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.ids, self.uncalled = kind, map(str, itertools.count()), []
+        self.world, self.sound = None, True
+
+    @initialize(
+        checksum=st.sampled_from([False, False, True]),
+        sizes=st.sampled_from([(1, 1), (2, 1), (1, 2), (4, 1)]),
+        offsets=st.lists(st.sampled_from([0, -9000, 9000]), min_size=2, max_size=3),
+        schedule=st.integers(0, 2**32),
+    )
+    def start(self, checksum, sizes, offsets, schedule):
+        self.world, self.random = World(self.kind, checksum, sizes, offsets), Random(schedule)
+
+    @rule(
+        tokens=st.integers(1, MOST_TOKENS),
+        skip=st.sampled_from([0, 0, 0, 1, 3]),
+        first_chunk=st.sampled_from([MOST_TOKENS, MOST_TOKENS, 1, 2]),
+        flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+        timeout=st.sampled_from([LONGEST_TIMEOUT, LONGEST_TIMEOUT, 2.0, 0.2]),
+    )
+    def request(self, tokens, skip, first_chunk, flags, timeout):
+        self._submit(tokens, min(skip, tokens), first_chunk, *flags, timeout)
+        self._run()
+
+    @rule(which=ANY)
+    def cancel(self, which):
+        if call := self._live_call(which):
+            call.node.life.fail(call.attempt, TransferError("cancelled", "it was cancelled"))
+        self._run()
+
+    @rule(which=ANY, seconds=st.sampled_from([0.1, 5.0]))
+    def renew(self, which, seconds):
+        if call := self._live_call(which):
+            call.node.renew(call, seconds)
+        self._run()
+
+    @rule(which=ANY)
+    def reject(self, which):
+        if self.uncalled:
+            address, request = self.uncalled.pop(which % len(self.uncalled))
+            self.world.nodes[address].life.reject(request.id, rejection(request.id, ""))
+        self._run()
+
+    @rule(seconds=st.sampled_from([0.15, 1.0, 2.5]))
+    def time_passes(self, seconds):
+        self.world.now += seconds
+        self._run()
+
+    @rule(which=ANY, threads=st.sets(st.sampled_from(THREADS)) | st.just({*THREADS}))
+    def stall(self, which, threads):
+        self._node(which).stalled = {*threads}
+        self._run()
+
+    @rule(which=ANY, survivors=st.integers(0, 3))
+    def lose_a_link(self, which, survivors):
+        if peers := [peer for peer in self._node(which).peers if not peer.severed]:
+            self.random.choice(peers).sever(survivors)
+        self._run()
+
+    @rule(which=ANY, survivors=st.integers(0, 3))
+    def break_a_data_path(self, which, survivors):
+        if channels := [c for peer in self._node(which).peers for c in peer.channels if c.is_open]:
+            self.random.choice(channels).snap(survivors)
+        self._run()
+
+    @rule(which=ANY)
+    def restart(self, which):
+        self.world.restart(self._node(which))
+        self._run()
+
+    def teardown(self):
+        if not (self.world and self.sound):
+            return
+        world, self.uncalled = self.world, []
+        world.settle(self.random)
+        for node in world.nodes.values():
+            assert all(call.outcome for call in node.calls.values()), "a transfer never ended"
+            assert not (node.life.live or node.life._jobs or any(p.legs for p in node.peers))
+        for decode_dials in False, True:  # whatever happened, the next ones succeed unaided
+            request = Request(next(self.ids), MOST_TOKENS, decode_dials=decode_dials)
+            for node in world.nodes.values():
+                node.call(request)
+            world.run(self.random, 10_000)
+            assert {node.calls[request.id].outcome for node in world.nodes.values()} == {"ok"}
+
+    def _submit(self, *fields):
+        request = Request(next(self.ids), *fields)
+        self.uncalled += [(address, request) for address in self.world.nodes]
+
+    def _run(self):
+        """Keep the ends busy, so that the next fault finds transfers in every phase."""
+        random, self.sound = self.random, False
+        for _ in range(random.randint(1, 3)):
+            quiet = self.world.run(random, random.randrange(40), lag=0.25)
+            if quiet and not self.uncalled:
+                self._submit(random.randint(1, MOST_TOKENS))
+            for address, request in self.uncalled[:]:
+                if "caller" not in self.world.nodes[address].stalled and random.random() < 0.6:
+                    self.uncalled.remove((address, request))
+                    self.world.nodes[address].call(request)
+        self.sound = True
+
+    def _node(self, which):
+        return list(self.world.nodes.values())[which % len(self.world.nodes)]
+
+    def _live_call(self, which):
+        calls = [c for n in self.world.nodes.values() for c in n.calls.values() if not c.outcome]
+        return calls[~(which % len(calls))] if calls else None
+
+
+def simulate(kind, histories):
+    chosen = settings(
+        max_examples=histories,
+        stateful_step_count=30,
+        phases=[Phase.generate],
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(SEED)(lambda: Ends(kind)), settings=chosen)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_wrong_success_no_access_after_done_and_one_end_each(kind):
+    simulate(kind, HISTORIES)
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name", "flaw", "symptom"),
+    [
+        ("pull", Sending, "_failing", lambda *_: None, "has wrong data"),
+        ("write", Leg, "exposed", property(lambda _: False, lambda *_: None), "wrote after"),
+        ("stream", Leg, "running", property(lambda _: False, lambda *_: None), "after it was done"),
+    ],
+    ids=["source-not-revoked", "writer-not-fenced", "lanes-not-awaited"],
+)
+def test_the_simulation_finds_a_planted_flaw(monkeypatch, kind, owner, name, flaw, symptom):
+    monkeypatch.setattr(owner, name, flaw)
+    with pytest.raises(AssertionError, match=symptom):
+        simulate(kind, 3000)
+
+
+def test_of_three_leases_only_the_renewed_one_outlives_its_second():
+    world, random = World("pull", False, (1, 1), [0]), Random(SEED)
+    node = world.nodes["prefill0"]
+    for id in "XYZ":
+        node.call(Request(id, 1, timeout=1.0))
+    for tenth in range(1, 31):
+        world.now = tenth / 10
+        node.renew(node.calls["X"], 1.0)
+        world.run(random, 1000)
+        lapsed = "expired" if tenth >= 10 else None
+        assert [call.outcome for call in node.calls.values()] == [None, lapsed, lapsed]

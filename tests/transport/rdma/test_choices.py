@@ -1,0 +1,124 @@
+"""Which GIDs, ports and pairs are used, and what is believed of a peer."""
+
+import itertools
+
+import pytest
+
+from kvxfer import SetupError
+from kvxfer.transport.rdma import gids
+from kvxfer.transport.rdma.cards import Card, Span, check_cover, choose_pairs
+from kvxfer.transport.rdma.ports import choose_ports
+from tests.transport.rdma.fakes import V1, V2
+
+TABLE = {
+    0: ("fe80::1", V1),
+    1: ("fe80::1", V2),
+    2: ("::ffff:10.0.0.1", V1),
+    3: ("::", V1),
+    5: ("::ffff:10.0.0.1", V2),
+}
+
+
+@pytest.mark.parametrize(
+    ("table", "layer", "index", "why"),
+    [
+        (TABLE, "Ethernet", 5, "GID 5 (10.0.0.1, RoCE v2 IPv4): routable"),
+        ({1: ("fe80::1", V2), 3: ("fd00::1", V2)}, "Ethernet", 3, "no such IPv4 GID"),
+        ({1: ("::ffff:169.254.0.1", V2), 3: ("fd00::1", V2)}, "Ethernet", 3, "routable"),
+        ({1: ("fe80::1", V2), 77: ("::ffff:10.0.0.1", V2)}, "Ethernet", 77, "routable"),
+        ({0: ("fe80::1", V1), 1: ("fe80::1", V2)}, "Ethernet", 1, "no routable GID"),
+        ({0: ("fe80::1", V1), 1: ("fe80::", V1)}, "InfiniBand", 0, "the port's own"),
+    ],
+)
+def test_the_best_gid_is_chosen_with_its_reason(sysfs, table, layer, index, why):
+    port = sysfs.nic("mlx5_0", table, layer=layer)
+    assert port.gids()[0].number == index
+    assert why in port.describe_gid()
+
+
+def test_a_set_gid_index_wins_unless_it_is_empty(sysfs):
+    port = sysfs.nic("mlx5_0", TABLE)
+    assert [gid.number for gid in port.gids(2)] == [2]
+    assert "set by gid_index" in port.describe_gid(2)
+    assert (port.gids(3), port.describe_gid(3)) == ([], "no GID 3")
+
+
+def test_both_ends_settle_on_one_family(sysfs):
+    both = sysfs.nic("a", {1: ("::ffff:10.0.0.1", V2), 3: ("fd00::1", V2)}).gids()
+    six = sysfs.nic("b", {2: ("fd00::2", V2)}).gids()
+    assert gids.match(both, six) == (both[1], six[0]) == gids.match(six, both)[::-1]
+    assert gids.match(both[:1], six) is None
+
+
+def test_the_ports_nearest_the_gpu_are_chosen(sysfs):
+    switch = "pci0000:10/0000:10:01.0/0000:11:00.0"
+    gpu = sysfs.gpu(f"{switch}/0000:12:00.0/0000:13:00.0")
+    places = {
+        "a": (f"{switch}/0000:12:01.0/0000:14:00.0", 0),
+        "b": ("pci0000:10/0000:10:02.0/0000:15:00.0", 0),
+        "c": ("pci0000:20/0000:20:01.0/0000:21:00.0", 0),
+        "d": ("pci0000:80/0000:80:01.0/0000:81:00.0", 1),
+    }
+    ports = [sysfs.nic(name, pci=pci, numa=numa) for name, (pci, numa) in places.items()]
+    assert [port.distance(gpu) for port in ports] == [0, 1, 2, 3]
+    assert choose_ports((), gpu) == ports[:1]
+    assert choose_ports((), None) == ports
+    assert choose_ports(("d", "a:1"), gpu) == [ports[3], ports[0]]
+    sysfs.nic("a", up=False)
+    assert choose_ports((), gpu) == ports[:2]  # the nearest stays, for when it is repaired
+
+
+def test_no_usable_port_is_an_error_that_names_what_there_is(sysfs):
+    with pytest.raises(SetupError, match="no RDMA device"):
+        choose_ports((), None)
+    sysfs.nic("mlx5_0")
+    sysfs.nic("mlx5_0", port=2, up=False)
+    with pytest.raises(SetupError, match=r"'mlx5_9'; this host has mlx5_0, mlx5_0:2"):
+        choose_ports(("mlx5_9",), None)
+    with pytest.raises(SetupError, match="mlx5_0:2 is DOWN"):
+        choose_ports(("mlx5_0:2",), None)
+
+
+@pytest.mark.parametrize(
+    ("working", "chosen"),
+    [
+        ([(0, 0), (1, 1)], [(0, 0), (1, 1)]),
+        ([(0, 1), (1, 0)], [(0, 1), (1, 0)]),
+        ([(0, 0), (0, 1), (1, 0), (1, 1)], [(0, 0), (1, 1)]),
+        ([(0, 0), (0, 1)], [(0, 0), (0, 1)]),
+        (list(itertools.product(range(2), range(4))), [(0, 0), (0, 3), (1, 1), (1, 2)]),
+        ([], []),
+    ],
+)
+def test_pairs_are_few_and_balanced(working, chosen):
+    assert choose_pairs(working) == chosen
+
+
+def test_only_working_pairs_are_chosen_and_no_reachable_nic_is_left_out():
+    pairs = list(itertools.product(range(3), repeat=2))
+    for mask in range(2 ** len(pairs)):
+        working = [pair for bit, pair in enumerate(pairs) if mask >> bit & 1]
+        chosen = choose_pairs(working)
+        assert set(chosen) <= set(working)
+        for side in (0, 1):
+            assert {pair[side] for pair in chosen} == {pair[side] for pair in working}
+
+
+@pytest.mark.parametrize(
+    "ranges", [[], [(100, 49)], [(100, 51)], [(100, 20), (121, 29)], [(100, 50), (150, 1)]]
+)
+def test_keys_that_are_not_exactly_the_peers_pool_are_refused(ranges):
+    regions = [(100, 30), (120, 30)]
+    check_cover([Span(100, 20, 0, 1), Span(120, 30, 0, 2)], regions)
+    with pytest.raises(ValueError, match="keys"):
+        check_cover([Span(address, size, 0, 1) for address, size in ranges], regions)
+
+
+@pytest.mark.parametrize(
+    "change", [{"mtu": 0}, {"lid": -1}, {"max_write": 0}, {"gids": []}, {"max_write": 2**40}]
+)
+def test_a_card_with_an_impossible_value_is_refused(sysfs, change):
+    card = Card("mlx5_0", sysfs.nic("mlx5_0").gids(), 0, 1024, 2**30)
+    assert Card.from_peer(card.to_dict() | {"newer": 1}) == card
+    with pytest.raises(ValueError):
+        Card.from_peer(card.to_dict() | change)

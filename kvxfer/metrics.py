@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from kvxfer.endpoint.stats import Tally, families
+from kvxfer.endpoint.stats import TransferStats, families
 from kvxfer.protocol.wire import VERSION
 from kvxfer.transport.base import Channel
 
@@ -33,7 +33,7 @@ class Metrics(Collector):
         self._inner = CollectorRegistry()
         self.refreshers: set[Callable[[], None]] = set()
         """Each end's way to bring in what its native threads have counted."""
-        self.tallies: dict[str, Tally] = {}
+        self.tallies: dict[str, TransferStats] = {}
 
         def make(kind: Any, name: str, text: str, *labels: str) -> Any:
             return kind(f"kvxfer_{name}", text, labels, registry=self._inner)
@@ -82,7 +82,7 @@ class Meter:
     def __init__(self, metrics: Metrics, direction: str) -> None:
         self.metrics = metrics
         self._direction = direction
-        self.tally = metrics.tallies.setdefault(direction, Tally())
+        self.tally = metrics.tallies.setdefault(direction, TransferStats())
         self.peers = metrics.peers.labels(direction)
         self._counted: dict[Channel, dict[object, int]] = {}
 

@@ -18,7 +18,7 @@ from kvxfer.plan.tables import Blocks, Reservations, read_tables
 from kvxfer.protocol.receiving import Receive, Receiving
 from kvxfer.protocol.wire import Tag, check_tag
 from kvxfer.settings import Network
-from kvxfer.transport.base import Local
+from kvxfer.transport.base import Resources
 from kvxfer.util import checks
 from kvxfer.util.limits import MAX_TOKENS
 
@@ -157,7 +157,7 @@ class Receiver(Endpoint[Receive]):
         self._begin(receive, transfer, call.timeout, call.source)
         return transfer
 
-    def _make_life(self, local: Local) -> Receiving:
+    def _make_life(self, local: Resources) -> Receiving:
         self._reservations = Reservations(local.memory.placement)
         return Receiving(time.monotonic, self._ended, self._offered, self.cache.spec)
 

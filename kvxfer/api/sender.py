@@ -19,7 +19,7 @@ from kvxfer.plan.tables import Blocks, read_tables
 from kvxfer.protocol.sending import Send, Sending
 from kvxfer.protocol.wire import Tag, check_tag
 from kvxfer.settings import Network
-from kvxfer.transport.base import Local
+from kvxfer.transport.base import Resources
 from kvxfer.util import checks
 from kvxfer.util.limits import MAX_TOKENS, MAX_TRANSFERS
 
@@ -131,7 +131,7 @@ class Sender(Endpoint[Send]):
         """`leased` is the slot and generation in which another process announces the layers."""
         with self._reactor:
             send = self._life.prepare(call.id)
-            lease = _core.Lease() if leased else self._announcing.open(call.upto)
+            lease = _core.ProgressSlot() if leased else self._announcing.open(call.upto)
             transfer = Transfer(call.id, self, lease)
             send.num_tokens, send.upto, send.tag = call.num_tokens, call.upto, call.tag
             send.tables, send.has_payload = call.tables, call.has_payload
@@ -142,7 +142,7 @@ class Sender(Endpoint[Send]):
             self._begin(send, transfer, call.timeout, call.to)
         return transfer
 
-    def _make_life(self, local: Local) -> Sending:
+    def _make_life(self, local: Resources) -> Sending:
         assert local.board is not None
         board, pool = local.board.native, local.memory.placement
         self._announcing = Announcing(

@@ -15,18 +15,18 @@ from typing import Any
 
 from kvxfer.api.receiver import ExpectCall
 from kvxfer.api.sender import SendCall
-from kvxfer.attached.owned_blocks import Holdings, Ids
+from kvxfer.attached.owned_blocks import Ids, OwnedBlocks
 from kvxfer.attached.pool import finish_work
 from kvxfer.attached.unix import Greeting
 from kvxfer.cache.hostmem import Mapping
 from kvxfer.cache.memory import Memory
-from kvxfer.control.local_connection import Line
+from kvxfer.control.local_connection import LocalConnection
 from kvxfer.control.reactor import Reactor
 from kvxfer.endpoint.publishing import Announcing
 from kvxfer.endpoint.transfer import Transfer
 from kvxfer.errors import TransferError
 from kvxfer.gpu.device import open_device, stream_getter
-from kvxfer.native import Report, _core
+from kvxfer.native import EventKind, _core
 from kvxfer.plan.segments import Table
 from kvxfer.plan.tables import Blocks, Reservations, tables_to_wire
 from kvxfer.protocol.wire import Message
@@ -70,10 +70,10 @@ class Attachment:
         self._gates: dict[int, Message] = {}  # sent when the stream gets there
         self._frees: dict[int, threading.Event] = {}  # those gates that hold blocks back
         pool = memory.placement
-        self._holdings, self._reservations = Holdings(pool), Reservations(pool)
-        self._outbox, self._stream = _core.Outbox(), stream_getter(memory.gpu)
+        self._holdings, self._reservations = OwnedBlocks(pool), Reservations(pool)
+        self._outbox, self._stream = _core.EventQueue(), stream_getter(memory.gpu)
         device = None if memory.gpu is None else open_device(memory.gpu)
-        self._watcher = _core.Watcher(device, self._outbox)
+        self._watcher = _core.StreamWatcher(device, self._outbox)
         self._board = board  # mapped for as long as any transfer can announce
         if board:
             view = view_board(board[0], board[1], len(pool.spec.held_layers))
@@ -84,7 +84,9 @@ class Attachment:
         self._callbacks = ThreadPoolExecutor(1, "kvxfer-callbacks")
         self._reactor = reactor = Reactor(self.garbled)
         with reactor:
-            self._line = Line(reactor, hello.connection, self, pool.on_gpu, hello.unpacker)
+            self._line = LocalConnection(
+                reactor, hello.connection, self, pool.on_gpu, hello.unpacker
+            )
         reactor.soon(reactor.loop.add_reader, self._outbox.fd, reactor.guarded, self._read_reports)
         atexit.register(self.close)
 
@@ -150,7 +152,9 @@ class Attachment:
                 self._check_id(call.id)
                 blocks = self._holdings.check_tables(call.tables, call.num_tokens, 0, call.upto)
                 if error := error or self._no_room():
-                    return self._begin(_Live(Transfer(call.id, self, _core.Lease()), blocks), error)
+                    return self._begin(
+                        _Live(Transfer(call.id, self, _core.ProgressSlot()), blocks), error
+                    )
                 if not self._announcing.exhausted:
                     lease = self._announcing.open(call.upto)
                     arguments = call.id, call.to, tables_to_wire(call.tables), *call[3:]
@@ -306,7 +310,7 @@ class Attachment:
 
     def _read_reports(self) -> None:
         for report, _, ticket, text in self._outbox.take():
-            if report != Report.PASSED:
+            if report != EventKind.PASSED:
                 self.garbled(RuntimeError(text))
             elif message := self._gates.pop(ticket, None):
                 self._line.send(message)

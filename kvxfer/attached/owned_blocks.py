@@ -15,7 +15,7 @@ from kvxfer.plan.tables import _integers, used_entries
 Ids = NDArray[np.int64]
 
 
-class Holdings:
+class OwnedBlocks:
     def __init__(self, pool: Placement) -> None:
         self._groups = pool.spec.held_groups
         self._held = np.zeros(pool.num_blocks, bool)

@@ -10,11 +10,11 @@ import numpy as np
 from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.cache.spec import CacheSpec
 from kvxfer.native import _core
-from kvxfer.plan.layout_map import Route
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import count_segments, plan
 from kvxfer.plan.tables import read_tables
 from kvxfer.settings import Network
-from kvxfer.transport.base import Channel, Local
+from kvxfer.transport.base import Channel, Resources
 
 _REPEATS = 21
 
@@ -26,21 +26,21 @@ def measure(tokens: int, layers: int) -> dict[str, Any]:
         dense_placement(each, tokens // 8, on_gpu=False)
         for each in (spec, replace(spec, block_size=24, layout="HND", tp_size=2))
     ]
-    route, blocks = Route(*pools), [rng.permutation(tokens // 8).tolist() for _ in pools]
+    layout, blocks = LayoutMap(*pools), [rng.permutation(tokens // 8).tolist() for _ in pools]
     blocks = [table[: -(-tokens // size)] for table, size in zip(blocks, (16, 24), strict=True)]
     # No byte of a pool is touched, so addresses are enough.
-    memory = Memory(route.dst, (1 << 40,), None, None)
-    local = Local(memory, Network(), _core.Outbox(), None, None, None, False)
-    native = Channel(0, local, route, False).build(peer_addresses=(2 << 40,), direct_bytes=1 << 20)
-    (share,), spent = route.shares, []
+    memory = Memory(layout.dst, (1 << 40,), None, None)
+    local = Resources(memory, Network(), _core.EventQueue(), None, None, None, False)
+    native = Channel(0, local, layout, False).build(peer_addresses=(2 << 40,), direct_bytes=1 << 20)
+    (overlap,), spent = layout.overlaps, []
     for ticket in range(_REPEATS):
         start = time.perf_counter()
         src, dst = (
             read_tables(pool, table, tokens, 0, tokens)[""]
             for pool, table in zip(pools, blocks, strict=True)
         )
-        job = native.start(ticket, [count_segments(share, range(tokens))], 0, 0, -1)
-        native.append(job, 0, plan(share, range(tokens), src, dst, 0, tokens))
+        job = native.start(ticket, [count_segments(overlap, range(tokens))], 0, 0, -1)
+        native.append(job, 0, plan(overlap, range(tokens), src, dst, 0, tokens))
         spent.append(time.perf_counter() - start)
         native.cancel(ticket)
     return {"tokens": tokens, "layers": layers, "ms": statistics.median(spent) * 1e3}

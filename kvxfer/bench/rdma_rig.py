@@ -8,12 +8,12 @@ from itertools import count
 from kvxfer.cache.memory import Memory
 from kvxfer.errors import TransferError
 from kvxfer.gpu.device import open_device
-from kvxfer.native import Report, _core
-from kvxfer.plan.layout_map import Route
+from kvxfer.native import EventKind, _core
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import Table, count_segments, plan
 from kvxfer.settings import Network
-from kvxfer.transport.base import Channel, Local
-from kvxfer.transport.progress_table import Board
+from kvxfer.transport.base import Channel, Resources
+from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.transport.rdma import tuning
 from kvxfer.transport.rdma.cards import Span, merge_overlaps
 
@@ -38,13 +38,13 @@ class Rig(ExitStack):
         max_write: int = 1 << 30,
     ) -> None:
         super().__init__()
-        self._route = Route(src.placement, dst.placement)
+        self._route = LayoutMap(src.placement, dst.placement)
         self._layers = src.placement.spec.held_layers
-        self._outbox, self._tickets = _core.Outbox(), count()
-        self._board = Board(len(self._layers))
+        self._outbox, self._tickets = _core.EventQueue(), count()
+        self._board = ProgressTable(len(self._layers))
         self.callback(self._board.close)
-        watcher = _core.Watcher(None, self._outbox)
-        self._announcer = _core.Announcer(self._board.native, self._layers, watcher)
+        watcher = _core.StreamWatcher(None, self._outbox)
+        self._announcer = _core.Publisher(self._board.native, self._layers, watcher)
         self.sender, outgoing = self._end(src, None if staged else dst.addresses, staged, True)
         self.receiver, incoming = self._end(dst, None, staged, False)
         pools = spans or (_whole(src), _whole(dst))
@@ -58,13 +58,13 @@ class Rig(ExitStack):
 
     def move(self, requests: Sequence[tuple[Table, Table]], num_tokens: int) -> None:
         """Plan requests from their block tables, announce each layer, and wait for both ends."""
-        (share,), leases = self._route.shares, []
+        (overlap,), leases = self._route.overlaps, []
         for slot, tables in enumerate(requests):
             ticket, lease = next(self._tickets), self._announcer.open(slot, num_tokens)
             self._board.native.subscribe(slot, self.sender.bell)
             leases.append(lease)
-            segments = plan(share, range(num_tokens), *tables, 0, num_tokens)
-            totals = [count_segments(share, range(num_tokens))]
+            segments = plan(overlap, range(num_tokens), *tables, 0, num_tokens)
+            totals = [count_segments(overlap, range(num_tokens))]
             for end in (self.receiver.native, self.sender.native):
                 end.append(end.start(ticket, totals, slot, lease.generation, -1), 0, segments)
         for layer in self._layers:
@@ -74,15 +74,15 @@ class Rig(ExitStack):
             if not select.select([self._outbox.fd], [], [], 60)[0]:
                 raise TransferError("expired", "the lanes made no progress")
             for report, _, _, text in self._outbox.take():
-                if report != Report.MOVED:
-                    raise TransferError("link_lost", f"{Report(report).name}: {text}")
+                if report != EventKind.MOVED:
+                    raise TransferError("link_lost", f"{EventKind(report).name}: {text}")
                 waiting -= 1
 
     def _end(
         self, memory: Memory, peer_addresses: Sequence[int] | None, staged: bool, sending: bool
     ) -> tuple[Channel, Span]:
         device = None if memory.gpu is None else open_device(memory.gpu)
-        local = Local(
+        local = Resources(
             memory=memory,
             network=Network(),
             outbox=self._outbox,

@@ -26,7 +26,7 @@ from prometheus_client import CollectorRegistry
 
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.layout import Format, Layout
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Load, Step
@@ -90,11 +90,11 @@ class _Side:
         self._data.random_(generator=torch.Generator(device).manual_seed(0))
         self._random = np.random.default_rng()
 
-    def next(self, iteration: int) -> tuple[dict[str, tuple[Ticket, list[int]]], Any, Any]:
+    def next(self, iteration: int) -> tuple[dict[str, tuple[TransferKey, list[int]]], Any, Any]:
         """Return fresh requests, all their scattered blocks, and their data."""
         blocks = 1 + self._random.permutation(self._num_blocks - 1)[: self._used]
         requests = {
-            f"{iteration}-{i}": (Ticket(f"{iteration}-{i}", self.num_tokens, b"tag"), table)
+            f"{iteration}-{i}": (TransferKey(f"{iteration}-{i}", self.num_tokens, b"tag"), table)
             for i, table in enumerate(blocks.reshape(REQUESTS, -1).tolist())
         }
         return requests, torch.from_numpy(blocks).to(self.words.device), self._data.add_(1)

@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from kvxfer.errors import printable
-from kvxfer.workload.results import Report, Tally
+from kvxfer.workload.results import Report, RunStats
 
 log = logging.getLogger(__name__)
 _EVERY = 2.0  # seconds between lines of progress
@@ -21,7 +21,7 @@ class Progress:
     def __init__(self) -> None:
         self._shown: float | None = None
 
-    def __call__(self, share: float, tally: Tally) -> None:
+    def __call__(self, share: float, tally: RunStats) -> None:
         now = time.monotonic()
         self._shown = self._shown or now
         if share < 1 and now - self._shown >= _EVERY:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kvxfer.control.reactor import Reactor
-from kvxfer.control.unix_control import Shortcut
-from kvxfer.control.zmq_socket import Port
+from kvxfer.control.unix_control import UnixControl
+from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import TransferError, printable
 from kvxfer.protocol import wire
 from kvxfer.protocol.wire import Message
@@ -35,18 +35,22 @@ class Handler(Protocol):
     def tick(self, now: float) -> None: ...
 
 
-class Link:
+class Connection:
     """ZMQ reconnects silently, so messages are numbered; a gap or a disconnect ends the link."""
 
     handler: Handler
 
     def __init__(
-        self, reactor: Reactor, link_id: bytes, address: str, on_closed: Callable[["Link"], None]
+        self,
+        reactor: Reactor,
+        link_id: bytes,
+        address: str,
+        on_closed: Callable[["Connection"], None],
     ) -> None:
         self.id = link_id
         self.address = address
         self.dialed_host: str | None = None
-        self.port: Port | None = None
+        self.port: ZmqSocket | None = None
         self.is_open = False
         self.error: TransferError | None = None
         """Why it ended."""
@@ -58,10 +62,10 @@ class Link:
         self._sent_at_tick = self._received_at_tick = 0
         self._last_heard = self._last_beat = 0.0
         self._stuck = False
-        self._shortcut: Shortcut | None = None
+        self._shortcut: UnixControl | None = None
         self._early: dict[int, Message] = {}  # have overtaken one that goes the other way
 
-    def open(self, port: Port, to: bytes | None) -> None:
+    def open(self, port: ZmqSocket, to: bytes | None) -> None:
         self.port, self._to, self.is_open = port, to, True
         self._last_heard = time.monotonic()
         backlog, self._backlog = self._backlog, []
@@ -72,7 +76,7 @@ class Link:
     def take_shortcut(self, connection: socket.socket) -> None:
         """Let messages use a Unix socket to the peer too. Their numbers keep them in order."""
         if self.is_open and (not self._shortcut or self._shortcut.closed):
-            self._shortcut = Shortcut(self._reactor, connection, self.read)
+            self._shortcut = UnixControl(self._reactor, connection, self.read)
 
     def send(self, message: Message) -> None:
         """Never blocks or fails. Until the link opens, messages wait; after it, they drop."""

@@ -7,9 +7,9 @@ import zmq
 
 from kvxfer.control.address import format_address, parse_address, resolve
 from kvxfer.control.auth import Key
-from kvxfer.control.connection import Link
+from kvxfer.control.connection import Connection
 from kvxfer.control.reactor import Reactor
-from kvxfer.control.zmq_socket import Port
+from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import SetupError, TransferError
 from kvxfer.protocol import wire
 from kvxfer.protocol.wire import Message
@@ -23,7 +23,7 @@ class Dialer:
     def __init__(
         self,
         reactor: Reactor,
-        link: Link,
+        link: Connection,
         keys: Sequence[Key],
         introduce: Callable[[], Message],
     ) -> None:
@@ -31,7 +31,7 @@ class Dialer:
         self._link = link
         self._keys = list(keys)
         self._introduce = introduce
-        self._port: Port | None = None
+        self._port: ZmqSocket | None = None
         self._task: asyncio.Task[None] | None = None
         self._silent_refusals = 0
 
@@ -62,7 +62,7 @@ class Dialer:
         host = str(link.dialed_host)
         hello = {"type": "hello", "link": link.id, **self._introduce()}
         try:
-            self._port = port = Port(self._reactor, zmq.DEALER, self._read)
+            self._port = port = ZmqSocket(self._reactor, zmq.DEALER, self._read)
             port.socket.set(zmq.IPV6, ":" in host)
             port.socket.set(zmq.RECONNECT_IVL, int(_RETRY_SECONDS * 1000))
             if self._keys:
@@ -118,7 +118,7 @@ class Dialer:
         elif message["type"] == "hello":
             self._greet(port, message)
 
-    def _greet(self, port: Port, hello: Message) -> None:
+    def _greet(self, port: ZmqSocket, hello: Message) -> None:
         link = self._link
         try:
             if self._keys and not self._keys[0].proves(b"accept", link.id, hello.get("proof")):

@@ -6,9 +6,9 @@ import zmq
 
 from kvxfer.control import auth
 from kvxfer.control.address import format_address
-from kvxfer.control.connection import Link
+from kvxfer.control.connection import Connection
 from kvxfer.control.reactor import Reactor
-from kvxfer.control.zmq_socket import Port
+from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import SetupError, TransferError, printable
 from kvxfer.protocol import wire
 from kvxfer.protocol.wire import Message
@@ -22,7 +22,7 @@ class Listener:
         port: int,
         keys: Sequence[auth.Key],
         introduce: Callable[[], Message],
-        admit: Callable[[bytes, str, Message], Link],
+        admit: Callable[[bytes, str, Message], Connection],
         on_refusal: Callable[[str, TransferError], None],
     ) -> None:
         """`admit(link id, address, hello)` returns the new link, or raises TransferError."""
@@ -30,15 +30,15 @@ class Listener:
         self._introduce = introduce
         self._admit = admit
         self._on_refusal = on_refusal
-        self._links: dict[bytes, Link] = {}  # by ZMQ's name for the connection
-        self._zap: Port | None = None
-        self._port = Port(reactor, zmq.ROUTER, self._read)
+        self._links: dict[bytes, Connection] = {}  # by ZMQ's name for the connection
+        self._zap: ZmqSocket | None = None
+        self._port = ZmqSocket(reactor, zmq.ROUTER, self._read)
         socket = self._port.socket
         socket.set(zmq.ROUTER_MANDATORY, 1)  # so that a heartbeat notices a disconnect
         socket.set(zmq.IPV6, ":" in host)
         socket.set(zmq.BACKLOG, 1024)
         if keys:
-            self._zap = Port(reactor, zmq.REP, self._check_key)
+            self._zap = ZmqSocket(reactor, zmq.REP, self._check_key)
             self._zap.socket.bind("inproc://zeromq.zap.01")
             auth.secure_listener(socket)
         self._port.monitor(self._on_event)
@@ -52,7 +52,7 @@ class Listener:
         for each in filter(None, (self._zap, self._port)):
             each.watch()
 
-    def forget(self, link: Link) -> None:
+    def forget(self, link: Connection) -> None:
         self._links = {name: each for name, each in self._links.items() if each is not link}
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ class Party(Protocol):
         """The other process can touch the pool no more. `hung_up` has come first."""
 
 
-class Line:
+class LocalConnection:
     """Never blocks. Every call but `close` is for any thread that holds the reactor's lock."""
 
     def __init__(

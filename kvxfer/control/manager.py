@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from kvxfer.control.auth import Key
-from kvxfer.control.connection import Handler, Link
+from kvxfer.control.connection import Connection, Handler
 from kvxfer.control.dialer import Dialer
 from kvxfer.control.listener import Listener
 from kvxfer.control.reactor import Reactor
@@ -15,7 +15,7 @@ from kvxfer.protocol.wire import Message
 from kvxfer.util.limits import MAX_PEERS
 
 
-class Switchboard:
+class ConnectionManager:
     """Used under the reactor's lock, but for `listen`."""
 
     def __init__(
@@ -28,18 +28,18 @@ class Switchboard:
         self._hello = {"version": wire.VERSION, "oldest": wire.OLDEST_VERSION, **about}
         self._listener: Listener | None = None
         self._refusal: TransferError | None = None
-        self.links: dict[Link, Dialer | None] = {}
+        self.links: dict[Connection, Dialer | None] = {}
 
     def listen(
         self,
         host: str,
         port: int,
-        handler_for: Callable[[Link, Message], Handler],
+        handler_for: Callable[[Connection, Message], Handler],
         on_refusal: Callable[[str, TransferError], None],
     ) -> int:
         """Return the port, or raise SetupError."""
 
-        def admit(link_id: bytes, address: str, hello: Message) -> Link:
+        def admit(link_id: bytes, address: str, hello: Message) -> Connection:
             link = self._new_link(link_id, address)
             link.handler = handler_for(link, hello)
             link.handler.greeted(hello)
@@ -59,7 +59,7 @@ class Switchboard:
         self._reactor.soon(bind)
         return bound.result()
 
-    def dial(self, address: str) -> Link:
+    def dial(self, address: str) -> Connection:
         """Start a link; the caller sets its handler at once. Raises TransferError at the limit."""
         link = self._new_link(os.urandom(16), address)
         self.links[link] = dialer = Dialer(self._reactor, link, self._keys, self._hello.copy)
@@ -83,14 +83,14 @@ class Switchboard:
         if self._listener:
             self._listener.close()
 
-    def _new_link(self, link_id: bytes, address: str) -> Link:
+    def _new_link(self, link_id: bytes, address: str) -> Connection:
         if self._refusal:
             raise TransferError(self._refusal.reason, self._refusal.message)
         if len(self.links) >= MAX_PEERS:
             raise TransferError("limit", f"an end has at most {MAX_PEERS} peers")
-        return Link(self._reactor, link_id, address, self._forget)
+        return Connection(self._reactor, link_id, address, self._forget)
 
-    def _forget(self, link: Link) -> None:
+    def _forget(self, link: Connection) -> None:
         if dialer := self.links.pop(link):
             dialer.close()
         elif self._listener:

@@ -9,8 +9,8 @@ from typing import Any, Protocol, Self
 from kvxfer.cache.memory import Placement
 from kvxfer.control import auth
 from kvxfer.control.address import parse_address
-from kvxfer.control.connection import HEARTBEAT_SECONDS, Link
-from kvxfer.control.manager import Switchboard
+from kvxfer.control.connection import HEARTBEAT_SECONDS, Connection
+from kvxfer.control.manager import ConnectionManager
 from kvxfer.control.reactor import Reactor
 from kvxfer.errors import TransferError
 from kvxfer.protocol.wire import Message
@@ -20,7 +20,7 @@ from kvxfer.settings import Network
 class Call:
     """A request. `peer` names its Caller; a last call with no body says that the Caller went."""
 
-    def __init__(self, reactor: Reactor, link: Link, number: int, body: Any) -> None:
+    def __init__(self, reactor: Reactor, link: Connection, number: int, body: Any) -> None:
         self._reactor, self._link, self._number = reactor, link, number
         self.body = body
         self.peer = link.address
@@ -43,7 +43,7 @@ def serve(end: Served, handler: Callable[[Call], None]) -> None:
 class Answerer:
     """The listening end of a Caller's link."""
 
-    def __init__(self, reactor: Reactor, link: Link, end: Served) -> None:
+    def __init__(self, reactor: Reactor, link: Connection, end: Served) -> None:
         self._reactor, self._link, self._end = reactor, link, end
 
     def greeted(self, hello: Message) -> None:
@@ -86,7 +86,7 @@ class Caller:
         hello: Future[Placement] = Future()
         self._waiting: dict[int, Future[Any]] = {0: hello}
         self._reactor = Reactor(lambda error: self.lost(TransferError("internal", repr(error))))
-        self._board = Switchboard(self._reactor, keys, peer_timeout, {"role": "caller"})
+        self._board = ConnectionManager(self._reactor, keys, peer_timeout, {"role": "caller"})
         self._closed = False
         with self._reactor:
             self._link = self._board.dial(address)

@@ -15,7 +15,7 @@ _BURST = 32  # messages in one turn of the loop
 _READING = b"."
 
 
-class Shortcut:
+class UnixControl:
     """Carries what fits, once the peer has said that it reads. Used under the reactor's lock."""
 
     def __init__(

@@ -27,14 +27,14 @@ _WATCHED = (
 )
 
 
-class Port:
+class ZmqSocket:
     """Used under the reactor's lock, from any thread; but `watch` and `close` on the loop's."""
 
     def __init__(self, reactor: Reactor, kind: int, on_readable: Callable[[], None]) -> None:
         self._reactor = reactor
         self._on_readable = on_readable
         self._draining = False
-        self._monitor: Port | None = None
+        self._monitor: ZmqSocket | None = None
         self.socket = reactor.context.socket(kind)
         self.socket.set(zmq.LINGER, 0)
         self.socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
@@ -52,7 +52,7 @@ class Port:
 
         address = f"inproc://monitor-{next(_monitor_numbers)}"
         self.socket.monitor(address, _WATCHED)
-        self._monitor = monitor = Port(self._reactor, zmq.PAIR, read)
+        self._monitor = monitor = ZmqSocket(self._reactor, zmq.PAIR, read)
         monitor.socket.set(zmq.RCVHWM, 0)  # a full monitor would block ZMQ's own thread
         monitor.socket.connect(address)
 

@@ -14,8 +14,8 @@ import numpy as np
 from kvxfer.api.receiver import check_expect
 from kvxfer.api.sender import check_send
 from kvxfer.attached import unix
-from kvxfer.attached.owned_blocks import Holdings, Ids
-from kvxfer.control.local_connection import Line
+from kvxfer.attached.owned_blocks import Ids, OwnedBlocks
+from kvxfer.control.local_connection import LocalConnection
 from kvxfer.daemon.allocator import Table
 from kvxfer.endpoint.transfer import Transfer
 from kvxfer.errors import SetupError, TransferError, printable
@@ -50,7 +50,7 @@ class Session:
         self._end: Any = server.end
         self._reactor, self._allocator = server.reactor, server.node.allocator
         self._pool = server.node.cache.memory.placement
-        self._holdings = Holdings(self._pool)
+        self._holdings = OwnedBlocks(self._pool)
         self._slots: list[range] = []
         self._live: dict[str, _Live] = {}
         self._waiting: dict[Future[list[Table]], TransferError] = {}  # with why each would fail
@@ -60,7 +60,7 @@ class Session:
             "attach": self._on_first,
             "status": self._on_first,
         }
-        self._line = Line(self._reactor, connection, self, self._pool.on_gpu)
+        self._line = LocalConnection(self._reactor, connection, self, self._pool.on_gpu)
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -18,8 +18,8 @@ from kvxfer.cache.kvcache import KVCache
 from kvxfer.cache.memory import Placement
 from kvxfer.control import auth
 from kvxfer.control.address import advertised, is_loopback, parse_address, resolve
-from kvxfer.control.connection import HEARTBEAT_SECONDS, Handler, Link
-from kvxfer.control.manager import Switchboard
+from kvxfer.control.connection import HEARTBEAT_SECONDS, Connection, Handler
+from kvxfer.control.manager import ConnectionManager
 from kvxfer.control.reactor import Reactor
 from kvxfer.control.remote import Answerer, Call
 from kvxfer.endpoint.peer import Home, Peer
@@ -27,14 +27,14 @@ from kvxfer.endpoint.transfer import Transfer, take_all, wait_for_all
 from kvxfer.errors import TransferError, printable
 from kvxfer.gpu.device import open_device, stream_getter
 from kvxfer.metrics import Meter, Metrics
-from kvxfer.native import Report, _core
-from kvxfer.plan.layout_map import Route
+from kvxfer.native import EventKind, _core
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol.common import A, Life
 from kvxfer.protocol.wire import Message
 from kvxfer.settings import Network
-from kvxfer.transport.base import Local
+from kvxfer.transport.base import Resources
 from kvxfer.transport.negotiation import Transports
-from kvxfer.transport.progress_table import Board
+from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.util import checks
 from kvxfer.util.limits import MAX_PEERS, REMEMBERED
 
@@ -44,7 +44,7 @@ _SHORTEST_TICK_SECONDS = 0.005
 
 class Endpoint(ABC, Generic[A]):
     _sending: bool
-    _route: Callable[[Placement, Placement], Route] = Route
+    _route: Callable[[Placement, Placement], LayoutMap] = LayoutMap
     _by_content = False
     """Towards a peer that says so too, each transfer's ContentTag is compared, and not `model`."""
     _on_call: Callable[[Call], None] | None = None
@@ -84,14 +84,14 @@ class Endpoint(ABC, Generic[A]):
         self._timer: Any = None
 
         with ExitStack() as undo:
-            outbox = _core.Outbox()
+            outbox = _core.EventQueue()
             device = None if memory.gpu is None else open_device(memory.gpu)
-            self._watcher = _core.Watcher(device, outbox)
-            board = Board(len(cache.spec.held_layers)) if self._sending else None
+            self._watcher = _core.StreamWatcher(device, outbox)
+            board = ProgressTable(len(cache.spec.held_layers)) if self._sending else None
             if board:
                 undo.callback(board.close)
             undo.callback(self._watcher.stop)
-            local = Local(memory, network, outbox, device, board, host, copy_at_end)
+            local = Resources(memory, network, outbox, device, board, host, copy_at_end)
             transports = Transports(local, transport)
             undo.callback(transports.close)
             self._life = self._make_life(local)
@@ -108,7 +108,7 @@ class Endpoint(ABC, Generic[A]):
             }
             if self._by_content:
                 about["contents"] = True
-            self._switchboard = Switchboard(self._reactor, keys, network.peer_timeout, about)
+            self._switchboard = ConnectionManager(self._reactor, keys, network.peer_timeout, about)
             self._undo = undo.pop_all()
         try:
             self._reactor.soon(self._start)
@@ -146,7 +146,9 @@ class Endpoint(ABC, Generic[A]):
             with self._reactor:
                 if error := peer.link.error:
                     raise TransferError(error.reason, error.message)
-                if peer.route and not (self._sending and peer.route.shares and not peer.channel()):
+                if peer.layout and not (
+                    self._sending and peer.layout.overlaps and not peer.channel()
+                ):
                     return peer.describe()
             if time.monotonic() > deadline:
                 raise TransferError("expired", f"nobody answered at {address} in {timeout:g} s")
@@ -228,13 +230,13 @@ class Endpoint(ABC, Generic[A]):
             if peer is None or peer.link.error:
                 if self._closed:
                     raise TransferError("closed", "the end was closed")
-                if peer and peer.route:
+                if peer and peer.layout:
                     self._meter.metrics.reconnects.inc()
                 if len(self._dialed) > 2 * MAX_PEERS:
                     self._dialed = {a: p for a, p in self._dialed.items() if not p.link.error}
                 link = self._switchboard.dial(address)
                 link.handler = self._dialed[address] = peer = Peer(self._home, link)
-            if not peer.route:
+            if not peer.layout:
                 peer.needed_until = max(peer.needed_until, time.monotonic() + timeout)
             peers.append(peer)
         return peers
@@ -260,8 +262,8 @@ class Endpoint(ABC, Generic[A]):
             transfer.spans = [
                 (layer.number, *span)
                 for leg in attempt.legs.values()
-                if leg.job and leg.peer.route
-                for layer, span in zip(leg.peer.route.layers, leg.job.spans(), strict=True)
+                if leg.job and leg.peer.layout
+                for layer, span in zip(leg.peer.layout.layers, leg.job.spans(), strict=True)
                 if span[1]
             ]
         self._meter.tally.ended(attempt, transfer.seconds)
@@ -279,10 +281,10 @@ class Endpoint(ABC, Generic[A]):
             self._reactor.defer(callback, transfer)
 
     @abstractmethod
-    def _make_life(self, local: Local) -> Life[A]: ...
+    def _make_life(self, local: Resources) -> Life[A]: ...
 
     def _gate_passed(self, ticket: int) -> None:
-        """A stream has reached the point that `Watcher.gate` marked."""
+        """A stream has reached the point that `StreamWatcher.gate` marked."""
 
     # On the control thread.
 
@@ -310,20 +312,20 @@ class Endpoint(ABC, Generic[A]):
 
     def _read_reports(self) -> None:
         for report, channel_id, ticket, text in self._home.local.outbox.take():
-            if report <= Report.REVOKED:
+            if report <= EventKind.REVOKED:
                 self._life.job_ended(channel_id, ticket, report)
-            elif report == Report.PASSED:
+            elif report == EventKind.PASSED:
                 self._gate_passed(ticket)
-            elif report == Report.FAILED:
+            elif report == EventKind.FAILED:
                 self._crashed(RuntimeError(text))
             elif channel_id in self._home.channels:
                 peer, channel = self._home.channels[channel_id]
-                if report == Report.VIOLATED:
+                if report == EventKind.VIOLATED:
                     peer.link.breach(text)
                 else:
                     peer.hang_up(channel, text)
 
-    def _handler_for(self, link: Link, hello: Message) -> Handler:
+    def _handler_for(self, link: Connection, hello: Message) -> Handler:
         if hello.get("role") == "caller":
             return Answerer(self._reactor, link, self)
         return Peer(self._home, link)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvxfer.cache.memory import Placement
-from kvxfer.control.connection import Link
+from kvxfer.control.connection import Connection
 from kvxfer.control.reactor import Reactor
 from kvxfer.control.remote import read_pool
 from kvxfer.errors import TransferError, printable
 from kvxfer.metrics import Meter
-from kvxfer.plan.layout_map import Route
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol.common import Leg, Life
 from kvxfer.protocol.wire import Message
-from kvxfer.transport.base import Channel, Local, Unusable
+from kvxfer.transport.base import Channel, Resources, Unusable
 from kvxfer.transport.negotiation import Negotiation, Transports, close_channel, preference
 
 log = logging.getLogger("kvxfer")
@@ -36,12 +36,12 @@ class Home:
     """What the peers of one end share."""
 
     reactor: Reactor
-    local: Local
+    local: Resources
     transports: Transports
     life: Life[Any]
     meter: Meter
     checksum: bool
-    route: Callable[[Placement, Placement], Route] = Route
+    layout: Callable[[Placement, Placement], LayoutMap] = LayoutMap
     by_content: bool = False
     peers: set["Peer"] = field(default_factory=set)
     channels: dict[int, tuple["Peer", Channel]] = field(default_factory=dict)
@@ -50,11 +50,11 @@ class Home:
 class Peer:
     """The sender starts each channel. A broken one is replaced, and its legs are offered again."""
 
-    def __init__(self, home: Home, link: Link) -> None:
+    def __init__(self, home: Home, link: Connection) -> None:
         self.link = link
         self.address = link.address
         self.send = link.send
-        self.route: Route | None = None
+        self.layout: LayoutMap | None = None
         self.legs: dict[str, Leg] = {}
         self.needed_until = 0.0
         """Dialing goes on until then, even with no transfer left to wait for it."""
@@ -104,8 +104,8 @@ class Peer:
         task.add_done_callback(self._closing.discard)
 
     def describe(self) -> dict[str, Any]:
-        assert self.route is not None
-        spec = (self.route.dst if self._home.local.sending else self.route.src).spec
+        assert self.layout is not None
+        spec = (self.layout.dst if self._home.local.sending else self.layout.src).spec
         channel = self.current or next(reversed(self._channels.values()), None)
         nics: dict[str, int] = {}
         if channel:
@@ -130,20 +130,20 @@ class Peer:
         src, dst = pools if local.sending else pools[::-1]
         self._checksum |= hello.get("checksum") is True
         if not (self._home.by_content and hello.get("contents") is True):
-            self.route = self._home.route(src, dst)
+            self.layout = self._home.layout(src, dst)
             return
         try:
-            self.route = Route(src, dst, by_content=True)
+            self.layout = LayoutMap(src, dst, by_content=True)
         except TransferError as error:
             # The link opens all the same, so that the sender learns which blocks it may free.
             self._mismatch = error
 
     def opened(self) -> None:
-        if not self.route:
+        if not self.layout:
             self._home.meter.metrics.refused.labels("mismatch").inc()
             self._log(logging.WARNING, "refused %s: %s", self.address, self._mismatch)
             return
-        if self._home.by_content and not self.route.by_content:
+        if self._home.by_content and not self.layout.by_content:
             self._log(logging.WARNING, _UNCHECKED, self.address)
         self._home.peers.add(self)
         self._home.meter.peers.inc()
@@ -235,11 +235,11 @@ class Peer:
             self.send(message)
 
     async def _build(self, talk: Negotiation, earlier: set[asyncio.Task[None]]) -> None:
-        home, route, made = self._home, self.route, []
-        assert route is not None
+        home, layout, made = self._home, self.layout, []
+        assert layout is not None
 
         def new_channel() -> Channel:
-            channel = Channel(next(_channel_ids), home.local, route, self._checksum)
+            channel = Channel(next(_channel_ids), home.local, layout, self._checksum)
             channel.number = talk.number
             made.append(channel.id)
             home.channels[channel.id] = self, channel
@@ -249,7 +249,7 @@ class Peer:
             async with asyncio.timeout(_SETUP_SECONDS):
                 if earlier:
                     await asyncio.wait(earlier)
-                channel = await talk.run(route, new_channel)
+                channel = await talk.run(layout, new_channel)
             made.pop()
         except Exception as error:
             if not isinstance(error, TransferError):
@@ -317,7 +317,7 @@ class Peer:
                 del channel.native  # its buffers go now, not when the last reference does
 
     def _merit(self, channel: Channel) -> tuple[int, int]:
-        return -preference(channel.route).index(channel.transport), channel.width
+        return -preference(channel.layout).index(channel.transport), channel.width
 
     def _log(self, level: int, text: str, *args: object) -> None:
         log.log(level, text, *args, extra={"peer": self.address})

@@ -19,25 +19,25 @@ class Announcing:
 
     def __init__(
         self,
-        board: _core.Board,
+        board: _core.ProgressTable,
         slots: range,
         pool: Placement,
-        watcher: _core.Watcher,
+        watcher: _core.StreamWatcher,
         stream: Callable[[], int],
     ) -> None:
         self._pool = pool
-        self._announcer = _core.Announcer(board, pool.spec.held_layers, watcher)
+        self._announcer = _core.Publisher(board, pool.spec.held_layers, watcher)
         self._stream = stream
         self._retired = False
         self._unused = iter(slots)
         self._free: list[int] = []  # last in, first out, so that few pages are ever touched
 
-    def open(self, upto: int) -> _core.Lease:
+    def open(self, upto: int) -> _core.ProgressSlot:
         """With no slot left the lease is closed already, and its `slot` is meaningless."""
         if self._retired:
-            return _core.Lease()
+            return _core.ProgressSlot()
         slot = self._free.pop() if self._free else next(self._unused, None)
-        return _core.Lease() if slot is None else self._announcer.open(slot, upto)
+        return _core.ProgressSlot() if slot is None else self._announcer.open(slot, upto)
 
     def add(self, slots: range) -> None:
         self._free.extend(reversed(slots))
@@ -50,7 +50,7 @@ class Announcing:
         """Open no more leases, as the board is about to be unmapped."""
         self._retired = True
 
-    def close(self, lease: _core.Lease) -> None:
+    def close(self, lease: _core.ProgressSlot) -> None:
         if lease.is_open:
             self._announcer.close(lease)
             self._free.append(lease.slot)

@@ -28,7 +28,7 @@ _HISTOGRAMS = {
 }
 
 
-class Tally:
+class TransferStats:
     """The transfers of one direction, from any number of ends."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Tally:
         self.sums[histogram] += seconds
 
 
-def families(tallies: dict[str, Tally]) -> Iterator[Metric]:
+def families(tallies: dict[str, TransferStats]) -> Iterator[Metric]:
     """Return the metrics of the tallies, which are given by direction."""
     labels = ["direction"]
     ended = CounterMetricFamily("kvxfer_transfers", "Transfers ended.", labels=[*labels, "outcome"])

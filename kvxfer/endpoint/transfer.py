@@ -60,7 +60,9 @@ class Transfer:
         "transport",
     )
 
-    def __init__(self, transfer_id: str, owner: Owner, lease: _core.Lease | None = None) -> None:
+    def __init__(
+        self, transfer_id: str, owner: Owner, lease: _core.ProgressSlot | None = None
+    ) -> None:
         self.id = transfer_id
         self.error: TransferError | None = None
         """Why it failed, once it is done."""
@@ -170,7 +172,7 @@ class Transfer:
         return callbacks or ()
 
 
-def leases_of(transfers: Iterable[Transfer]) -> list[_core.Lease | None]:
+def leases_of(transfers: Iterable[Transfer]) -> list[_core.ProgressSlot | None]:
     try:
         return [transfer._lease for transfer in transfers]
     except (TypeError, AttributeError):

@@ -6,7 +6,7 @@ The extension holds no policy, and builds and loads without CUDA or verbs.
 from enum import IntEnum
 
 
-class Report(IntEnum):
+class EventKind(IntEnum):
     """What a native thread has to say; `outbox.h` explains each."""
 
     MOVED = 0

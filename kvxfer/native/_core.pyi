@@ -3,7 +3,7 @@ from collections.abc import Sequence
 NUM_BELLS: int
 BELL_BYTES: int
 
-class Outbox:
+class EventQueue:
     @property
     def fd(self) -> int: ...
     def take(self) -> list[tuple[int, int, int, str]]: ...
@@ -16,8 +16,8 @@ class Buffer:
     size: int
     def __init__(self, device: Device | None, size: int) -> None: ...
 
-class Watcher:
-    def __init__(self, device: Device | None, outbox: Outbox) -> None: ...
+class StreamWatcher:
+    def __init__(self, device: Device | None, outbox: EventQueue) -> None: ...
     def gate(self, stream: int, ticket: int, /) -> bool: ...
     def stop(self) -> None: ...
 
@@ -49,25 +49,27 @@ def send_packet(fd: int, data: bytes, /) -> bool: ...
 def receive_packet(fd: int, /) -> bytes | None:
     """Return None if no packet waits, and no bytes once the peer has gone."""
 
-class Board:
+class ProgressTable:
     def __init__(self, slots: int, bells: int, num_slots: int, num_layers: int, /) -> None: ...
     @staticmethod
     def slot_bytes(num_layers: int, /) -> int: ...
     def revoke(self, slot: int, /) -> None: ...
     def subscribe(self, slot: int, bell: int, /) -> None: ...
 
-class Lease:
+class ProgressSlot:
     is_open: bool
     slot: int
     generation: int
     upto: int
     round_complete: bool
 
-class Announcer:
-    def __init__(self, board: Board, layers: Sequence[int], watcher: Watcher, /) -> None: ...
-    def open(self, slot: int, upto: int, /) -> Lease: ...
-    def close(self, lease: Lease, /) -> None: ...
-    def announce(self, layer: int, leases: Sequence[Lease], stream: int, /) -> None: ...
+class Publisher:
+    def __init__(
+        self, board: ProgressTable, layers: Sequence[int], watcher: StreamWatcher, /
+    ) -> None: ...
+    def open(self, slot: int, upto: int, /) -> ProgressSlot: ...
+    def close(self, lease: ProgressSlot, /) -> None: ...
+    def announce(self, layer: int, leases: Sequence[ProgressSlot], stream: int, /) -> None: ...
 
 class Job:
     nbytes: int
@@ -82,10 +84,10 @@ class Channel:
         id: int,
         shapes: Sequence[Sequence[int]],
         layers: Sequence[tuple[int, int, Sequence[tuple[int, int, int]]]],
-        board: Board | None,
+        board: ProgressTable | None,
         bell: int,
         device: Device | None,
-        outbox: Outbox,
+        outbox: EventQueue,
         sending: bool,
         checksum: bool,
         both_sides: bool,

@@ -13,7 +13,7 @@
 namespace kvxfer {
 
 // A transfer's hold on a slot. The GIL guards `asked` and `upto`.
-struct Lease : std::enable_shared_from_this<Lease> {
+struct ProgressSlot : std::enable_shared_from_this<ProgressSlot> {
   const void* owner = nullptr;
   u32 slot = 0;
   u64 generation = 0;
@@ -26,20 +26,20 @@ struct Lease : std::enable_shared_from_this<Lease> {
   }
 };
 
-class Announcer {
+class Publisher {
  public:
-  using Leases = std::vector<std::shared_ptr<Lease>>;
+  using Leases = std::vector<std::shared_ptr<ProgressSlot>>;
 
   // `layers` are the model's numbers of the layers, in the board's order.
-  Announcer(Board board, const std::vector<u32>& layers, std::shared_ptr<Watcher> watcher)
+  Publisher(ProgressTable board, const std::vector<u32>& layers, std::shared_ptr<StreamWatcher> watcher)
       : state_(std::make_shared<State>(board)), watcher_(std::move(watcher)) {
     index_.assign(*std::max_element(layers.begin(), layers.end()) + 1, -1);
     for (u32 i = 0; i < layers.size(); ++i) index_[layers[i]] = i;
   }
 
-  std::shared_ptr<Lease> open(u32 slot, u32 upto) {
-    const Board& board = state_->board;
-    auto lease = std::make_shared<Lease>();
+  std::shared_ptr<ProgressSlot> open(u32 slot, u32 upto) {
+    const ProgressTable& board = state_->board;
+    auto lease = std::make_shared<ProgressSlot>();
     lease->owner = this, lease->slot = slot, lease->generation = board.open(slot),
     lease->upto = upto;
     lease->asked.resize(board.num_layers());
@@ -48,7 +48,7 @@ class Announcer {
   }
 
   // From here on no reader is confirmed, and nothing is published to the slot.
-  void close(Lease& lease) {
+  void close(ProgressSlot& lease) {
     std::lock_guard lock(state_->mutex);
     if (lease.open) state_->board.revoke(lease.slot);
     lease.open = false;
@@ -81,13 +81,13 @@ class Announcer {
 
  private:
   struct Step {
-    std::shared_ptr<Lease> lease;
+    std::shared_ptr<ProgressSlot> lease;
     u32 from, to;
   };
 
   // Shared with the watcher's queue, which may outlive the announcer.
   struct State {
-    explicit State(Board board) : board(board) {}
+    explicit State(ProgressTable board) : board(board) {}
 
     // Returns false while an earlier chunk of the layer still waits on another stream.
     bool publish(u32 index, const std::vector<Step>& steps) {
@@ -109,12 +109,12 @@ class Announcer {
       return complete;
     }
 
-    const Board board;
+    const ProgressTable board;
     std::mutex mutex;
   };
 
   const std::shared_ptr<State> state_;
-  const std::shared_ptr<Watcher> watcher_;
+  const std::shared_ptr<StreamWatcher> watcher_;
   std::vector<int> index_;
 };
 

@@ -23,9 +23,9 @@ struct alignas(64) Slot {
 };
 
 // A view of memory that Python maps. Peers map the slots read-only and the bells writable.
-class Board {
+class ProgressTable {
  public:
-  Board(u64 slots, u64 bells, u32 num_slots, u32 num_layers)
+  ProgressTable(u64 slots, u64 bells, u32 num_slots, u32 num_layers)
       : slots_(slots), bells_(bells), num_slots_(num_slots), num_layers_(num_layers) {}
 
   static size_t slot_bytes(u32 num_layers) {

@@ -26,8 +26,8 @@ void count_fragments(const Shape shape, const Segment* segments, u32 count, Mode
 
 }  // namespace
 
-Channel::Channel(u64 id, Route route, Tuning tuning, std::optional<Board> board, u32 bell,
-                 std::shared_ptr<Device> device, std::shared_ptr<Outbox> outbox)
+Channel::Channel(u64 id, LayoutMap route, Tuning tuning, std::optional<ProgressTable> board, u32 bell,
+                 std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox)
     : id_(id),
       route_(std::move(route)),
       tuning_(tuning),
@@ -330,7 +330,7 @@ void Channel::release(Job& job, std::unique_lock<std::mutex>& lock) {
   job.wire_ns += now_ns() - job.active_since_ns;
   const bool revoked = job.slot && job.slot->generation.load() != job.generation;
   if (job.remaining && !job.cancelled && !revoked) return;
-  const Report report = job.cancelled ? kStopped : revoked ? kRevoked : kMoved;
+  const EventKind report = job.cancelled ? kStopped : revoked ? kRevoked : kMoved;
   const auto found = by_ticket_.find(job.ticket);
   jobs_.erase(found->second);  // the piece keeps the job alive
   by_ticket_.erase(found);

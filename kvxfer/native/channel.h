@@ -46,8 +46,8 @@ class Channel {
  public:
   // With a board, lanes `take` pieces as it announces them; without, they `claim` the peer's
   // frames.
-  Channel(u64 id, Route route, Tuning tuning, std::optional<Board> board, u32 bell,
-          std::shared_ptr<Device> device, std::shared_ptr<Outbox> outbox);
+  Channel(u64 id, LayoutMap route, Tuning tuning, std::optional<ProgressTable> board, u32 bell,
+          std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox);
   ~Channel() { stop(); }
 
   // For Python.
@@ -84,13 +84,13 @@ class Channel {
   void release(Job& job, std::unique_lock<std::mutex>& lock);
 
   const u64 id_;
-  Route route_;
+  LayoutMap route_;
   const Tuning tuning_;
-  const std::optional<Board> board_;
+  const std::optional<ProgressTable> board_;
   Bell own_bell_;
   Bell* const bell_;
   const std::shared_ptr<Device> device_;
-  const std::shared_ptr<Outbox> outbox_;
+  const std::shared_ptr<EventQueue> outbox_;
 
   std::mutex mutex_, lanes_mutex_;
   std::list<std::shared_ptr<Job>> jobs_;  // oldest first

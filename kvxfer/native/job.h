@@ -25,7 +25,7 @@ struct Layer {
 };
 
 // The layers that two ends share. Fixed for a channel's life.
-struct Route {
+struct LayoutMap {
   std::vector<Shape> shapes;
   std::vector<Layer> layers;
 };
@@ -71,7 +71,7 @@ struct Frame {
 // Some segments of some like layers. While a lane holds one, the job cannot end.
 struct Piece {
   std::shared_ptr<Job> job;
-  const Route* route;
+  const LayoutMap* route;
   Frame frame;
   const Segment* segments;
   u64 fragments;

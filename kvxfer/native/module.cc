@@ -22,8 +22,8 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using ShapeRow = std::array<i64, 12>;
 using LayerRow = std::tuple<u32, u32, std::vector<std::tuple<u64, u64, u32>>>;
 
-Route make_route(const std::vector<ShapeRow>& shapes, const std::vector<LayerRow>& layers) {
-  Route route;
+LayoutMap make_route(const std::vector<ShapeRow>& shapes, const std::vector<LayerRow>& layers) {
+  LayoutMap route;
   for (const ShapeRow& s : shapes) {
     route.shapes.push_back({{s[0], s[1], s[2], s[3]},
                             {s[4], s[5], s[6], s[7]},
@@ -42,27 +42,27 @@ Route make_route(const std::vector<ShapeRow>& shapes, const std::vector<LayerRow
 void bind_sender_side(nb::module_& m) {
   m.attr("NUM_BELLS") = kBells;
   m.attr("BELL_BYTES") = sizeof(Bell);
-  nb::class_<Board>(m, "Board")
+  nb::class_<ProgressTable>(m, "ProgressTable")
       .def(nb::init<u64, u64, u32, u32>())
-      .def_static("slot_bytes", &Board::slot_bytes)
-      .def("revoke", &Board::revoke)
-      .def("subscribe", &Board::subscribe);
-  nb::class_<Lease>(m, "Lease")
+      .def_static("slot_bytes", &ProgressTable::slot_bytes)
+      .def("revoke", &ProgressTable::revoke)
+      .def("subscribe", &ProgressTable::subscribe);
+  nb::class_<ProgressSlot>(m, "ProgressSlot")
       .def(nb::init<>())
-      .def_ro("is_open", &Lease::open)
-      .def_ro("slot", &Lease::slot)
-      .def_ro("generation", &Lease::generation)
-      .def_rw("upto", &Lease::upto)
-      .def_prop_ro("round_complete", &Lease::round_complete);
-  nb::class_<Announcer>(m, "Announcer")
-      .def(nb::init<Board, const std::vector<u32>&, std::shared_ptr<Watcher>>())
-      .def("open", &Announcer::open)
-      .def("close", &Announcer::close)
+      .def_ro("is_open", &ProgressSlot::open)
+      .def_ro("slot", &ProgressSlot::slot)
+      .def_ro("generation", &ProgressSlot::generation)
+      .def_rw("upto", &ProgressSlot::upto)
+      .def_prop_ro("round_complete", &ProgressSlot::round_complete);
+  nb::class_<Publisher>(m, "Publisher")
+      .def(nb::init<ProgressTable, const std::vector<u32>&, std::shared_ptr<StreamWatcher>>())
+      .def("open", &Publisher::open)
+      .def("close", &Publisher::close)
       .def("announce",
-           [](Announcer& self, i64 layer, const std::vector<Lease*>& given, u64 stream) {
+           [](Publisher& self, i64 layer, const std::vector<ProgressSlot*>& given, u64 stream) {
              // Pointers that own no Python object, because the watcher drops them without the GIL.
-             Announcer::Leases leases;
-             for (Lease* lease : given) {
+             Publisher::Leases leases;
+             for (ProgressSlot* lease : given) {
                if (!lease) throw nb::type_error();
                if (lease->open) leases.push_back(lease->shared_from_this());
              }
@@ -90,8 +90,8 @@ void bind_channel(nb::module_& m) {
       .def(
           "__init__",
           [](Channel* self, u64 id, const std::vector<ShapeRow>& shapes,
-             const std::vector<LayerRow>& layers, std::optional<Board> board, u32 bell,
-             std::shared_ptr<Device> device, std::shared_ptr<Outbox> outbox, bool sending,
+             const std::vector<LayerRow>& layers, std::optional<ProgressTable> board, u32 bell,
+             std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox, bool sending,
              bool checksum, bool both_sides, u64 pack_below, u64 direct_bytes, u64 packed_bytes,
              i64 spin_ns, u64 inline_bytes, bool copy_at_end) {
             const Mode view = both_sides ? kDirect : sending ? kPack : kUnpack;
@@ -143,20 +143,20 @@ void bind_rdma(nb::module_& m);
 
 NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // an end that is never closed is the user's business
-  nb::class_<Outbox>(m, "Outbox")
+  nb::class_<EventQueue>(m, "EventQueue")
       .def(nb::init<>())
-      .def_prop_ro("fd", &Outbox::fd)
-      .def("take", &Outbox::take);
+      .def_prop_ro("fd", &EventQueue::fd)
+      .def("take", &EventQueue::take);
   nb::class_<Device>(m, "Device").def(nb::init<u64, u64, u64, bool>());
   nb::class_<Buffer>(m, "Buffer")
       .def(nb::init<std::shared_ptr<Device>, size_t>(), "device"_a.none(), "size"_a)
       .def_prop_ro("address", [](const Buffer& buffer) { return u64(buffer.data()); })
       .def_prop_ro("size", &Buffer::size);
-  nb::class_<Watcher>(m, "Watcher")
-      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Outbox>>(), "device"_a.none(),
+  nb::class_<StreamWatcher>(m, "StreamWatcher")
+      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(), "device"_a.none(),
            "outbox"_a)
-      .def("gate", &Watcher::gate)
-      .def("stop", &Watcher::stop, WithoutGil());
+      .def("gate", &StreamWatcher::gate)
+      .def("stop", &StreamWatcher::stop, WithoutGil());
   nb::class_<Poller>(m, "Poller")
       .def(nb::init<>())
       .def_prop_ro("rounds", &Poller::rounds)

@@ -15,8 +15,8 @@
 
 namespace kvxfer {
 
-// Mirrored by `kvxfer.native.Report`.
-enum Report : int {
+// Mirrored by `kvxfer.native.EventKind`.
+enum EventKind : int {
   kMoved,     // a job moved all of its bytes
   kStopped,   // a cancelled job touches the pool no more
   kRevoked,   // the sender no longer held the source after our last read
@@ -28,21 +28,21 @@ enum Report : int {
 
 // Ends a lane. Any other exception is reported as kFailed.
 struct LaneError : std::runtime_error {
-  LaneError(Report report, const std::string& what) : std::runtime_error(what), report(report) {}
-  Report report;
+  LaneError(EventKind report, const std::string& what) : std::runtime_error(what), report(report) {}
+  EventKind report;
 };
 
-class Outbox {
+class EventQueue {
  public:
   using Entry = std::tuple<int, u64, u64, std::string>;  // report, channel, ticket, text
 
-  Outbox() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  EventQueue() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   }
-  ~Outbox() { close(fd_); }
+  ~EventQueue() { close(fd_); }
   int fd() const { return fd_; }
 
-  void post(Report report, u64 channel, u64 ticket, std::string text = {}) {
+  void post(EventKind report, u64 channel, u64 ticket, std::string text = {}) {
     std::unique_lock lock(mutex_);
     entries_.emplace_back(report, channel, ticket, std::move(text));
     if (entries_.size() > 1) return;

@@ -10,7 +10,7 @@ namespace kvxfer {
 // Events are polled: blocking on one stream's would hold up every other stream's.
 constexpr std::chrono::microseconds kPollInterval{30};
 
-Watcher::Watcher(std::shared_ptr<Device> device, std::shared_ptr<Outbox> outbox)
+StreamWatcher::StreamWatcher(std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox)
     : device_(std::move(device)), outbox_(std::move(outbox)) {
   if (!device_) return;
   thread_ = std::thread([this] {
@@ -24,12 +24,12 @@ Watcher::Watcher(std::shared_ptr<Device> device, std::shared_ptr<Outbox> outbox)
   });
 }
 
-bool Watcher::idle(u64 stream) {
+bool StreamWatcher::idle(u64 stream) {
   Device::Scope scope(device_.get());
   return !device_ || device_->idle(Handle(stream));
 }
 
-void Watcher::after(u64 stream, Action action) {
+void StreamWatcher::after(u64 stream, Action action) {
   Device::Scope scope(device_.get());
   const Handle event = device_->record(Handle(stream));
   std::unique_lock lock(mutex_);
@@ -38,13 +38,13 @@ void Watcher::after(u64 stream, Action action) {
   arrived_.notify_one();
 }
 
-bool Watcher::gate(u64 stream, u64 ticket) {
+bool StreamWatcher::gate(u64 stream, u64 ticket) {
   if (idle(stream)) return true;
   after(stream, [this, ticket] { return outbox_->post(kPassed, 0, ticket), true; });
   return false;
 }
 
-void Watcher::stop() {
+void StreamWatcher::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   lock.unlock();
@@ -52,7 +52,7 @@ void Watcher::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Watcher::run() {
+void StreamWatcher::run() {
   Device::Scope scope(device_.get());
   std::list<Entry> waiting;
   std::vector<u64> busy;

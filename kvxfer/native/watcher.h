@@ -13,14 +13,14 @@
 
 namespace kvxfer {
 
-class Watcher {
+class StreamWatcher {
  public:
   // Returns false to be tried again later.
   using Action = std::function<bool()>;
 
   // Without a device there is no stream to wait for, and no thread.
-  Watcher(std::shared_ptr<Device> device, std::shared_ptr<Outbox> outbox);
-  ~Watcher() { stop(); }
+  StreamWatcher(std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox);
+  ~StreamWatcher() { stop(); }
 
   // Whether all work queued on the stream so far is complete. An event costs a visit to the GPU
   // even then, and so a context switch when two processes share it; asking does not.
@@ -40,7 +40,7 @@ class Watcher {
   void run();
 
   const std::shared_ptr<Device> device_;
-  const std::shared_ptr<Outbox> outbox_;
+  const std::shared_ptr<EventQueue> outbox_;
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::list<Entry> arrivals_;

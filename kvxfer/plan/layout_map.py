@@ -19,14 +19,14 @@ _MUST_MATCH = (
 )
 
 
-class Share(NamedTuple):
+class Overlap(NamedTuple):
     """Layers that are in one group at the sender and in one at the receiver."""
 
     src: Group
     dst: Group
     heads: range
     layers: tuple[int, ...]
-    cells: int
+    coverage: int
     """The receiver's (layer, head) pairs that it fills, as bits."""
     whole_blocks: bool = False
     """A window moves from the start of the receiver's block in which it begins."""
@@ -53,7 +53,7 @@ class Plane(NamedTuple):
 
 class Layer(NamedTuple):
     number: int
-    share: int
+    overlap: int
     level: int
     """Its place among the sender's layers."""
     planes: tuple[Plane, ...]
@@ -94,7 +94,7 @@ def sends_to(group: Group, src: CacheSpec, dst_size: int, dst_rank: int, transfe
     )
 
 
-def cells(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) -> int:
+def coverage(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) -> int:
     """Return (layer, head) pairs of a rank as bits; by default with all of its heads."""
     bits, width = 0, max(len(group.heads) for group in spec.held_groups)
     for layer in layers:
@@ -104,7 +104,7 @@ def cells(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) 
     return bits
 
 
-class Route:
+class LayoutMap:
     """All that a link's transfers have in common. Both ends derive the same one.
 
     by_content: both ends compare each transfer's contents, in place of `model` and tags.
@@ -113,7 +113,7 @@ class Route:
     def __init__(self, src: Placement, dst: Placement, *, by_content: bool = False) -> None:
         check_convertible(src.spec, dst.spec, by_content)
         self.src, self.dst, self.by_content = src, dst, by_content
-        self.shares: list[Share] = []
+        self.overlaps: list[Overlap] = []
         self.layers: list[Layer] = []
         self._shapes: dict[Shape, int] = {}
         levels = {layer: index for index, layer in enumerate(src.spec.held_layers)}
@@ -123,13 +123,15 @@ class Route:
                 continue
             # Only then do the rows before a window lie in a block that the sender still has.
             whole = by_content and a.block_size % b.block_size == 0
-            share = Share(a, b, heads, tuple(layers), cells(dst.spec, tuple(layers), heads), whole)
+            overlap = Overlap(
+                a, b, heads, tuple(layers), coverage(dst.spec, tuple(layers), heads), whole
+            )
             for layer in layers:
-                planes = self._planes(share, layer)
-                self.layers.append(Layer(layer, len(self.shares), levels[layer], planes))
-            self.shares.append(share)
-        replicated = any(src.spec.tp_size > share.src.num_kv_heads for share in self.shares)
-        self._always = None if replicated else list(range(len(self.shares)))
+                planes = self._planes(overlap, layer)
+                self.layers.append(Layer(layer, len(self.overlaps), levels[layer], planes))
+            self.overlaps.append(overlap)
+        replicated = any(src.spec.tp_size > overlap.src.num_kv_heads for overlap in self.overlaps)
+        self._always = None if replicated else list(range(len(self.overlaps)))
 
     @property
     def shapes(self) -> list[Shape]:
@@ -139,9 +141,11 @@ class Route:
     def segment_bytes(self) -> int:
         """The most that one block of one layer holds on either side: the least a buffer needs."""
         return max(
-            min(sum(map(g.block_bytes, g.parts)) // len(g.heads) for g in (share.src, share.dst))
-            * len(share.heads)
-            for share in self.shares
+            min(
+                sum(map(g.block_bytes, g.parts)) // len(g.heads) for g in (overlap.src, overlap.dst)
+            )
+            * len(overlap.heads)
+            for overlap in self.overlaps
         )
 
     def assigned(self, transfer_id: str) -> list[int]:
@@ -151,22 +155,22 @@ class Route:
         src, dst = self.src.spec, self.dst.spec
         return [
             index
-            for index, share in enumerate(self.shares)
-            if sends_to(share.src, src, dst.tp_size, dst.tp_rank, transfer_id)
+            for index, overlap in enumerate(self.overlaps)
+            if sends_to(overlap.src, src, dst.tp_size, dst.tp_rank, transfer_id)
         ]
 
-    def _planes(self, share: Share, layer: int) -> tuple[Plane, ...]:
+    def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
         def start(view: View, group: Group) -> tuple[int, int]:
-            return view.region, view.offset + (share.heads.start - group.heads.start) * view.head
+            return view.region, view.offset + (overlap.heads.start - group.heads.start) * view.head
 
         found: list[tuple[tuple[int, int], tuple[int, int], Shape]] = []
-        for part in share.src.parts:
+        for part in overlap.src.parts:
             a, b = self.src.views[layer, part], self.dst.views[layer, part]
-            items, item = share.src.rows(part)[1], ITEM_BYTES[share.src.part_dtype(part)]
+            items, item = overlap.src.rows(part)[1], ITEM_BYTES[overlap.src.part_dtype(part)]
             if items == 1 or a.item == b.item == item:
                 items, item = 1, items * item
-            shape = Shape(a[2:], b[2:], len(share.heads), items, item, b.head > b.row)
-            src, dst = start(a, share.src), start(b, share.dst)
+            shape = Shape(a[2:], b[2:], len(overlap.heads), items, item, b.head > b.row)
+            src, dst = start(a, overlap.src), start(b, overlap.dst)
             if found and items == 1:
                 # K and V that lie side by side on both ends move as one row.
                 last_src, last_dst, last = found[-1]

@@ -1,7 +1,7 @@
 """Pure, once for a transfer: two block tables and a token range become segments.
 
 A segment is a run of tokens that lies in one block on each side. One array of them serves every
-layer, part and head of a share; the route's strides turn it into copies.
+layer, part and head of a share; the layout map's strides turn it into copies.
 """
 
 import math
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvxfer.cache.spec import Group
 from kvxfer.native import _core
-from kvxfer.plan.layout_map import Share
+from kvxfer.plan.layout_map import Overlap
 
 Table: TypeAlias = NDArray[np.int32] | memoryview
 """Block ids, as int32."""
@@ -30,16 +30,16 @@ def moved_tokens(group: Group, num_tokens: int, skip_tokens: int, whole: bool = 
     return range(first - first % group.block_size if group.opaque else first, num_tokens)
 
 
-def count_segments(share: Share, tokens: range) -> int:
+def count_segments(overlap: Overlap, tokens: range) -> int:
     if not tokens:
         return 0
-    a, b, first, last = share.src.block_size, share.dst.block_size, tokens[0], tokens[-1]
+    a, b, first, last = overlap.src.block_size, overlap.dst.block_size, tokens[0], tokens[-1]
     both = math.lcm(a, b)
     return 1 + (last // a - first // a) + (last // b - first // b) - (last // both - first // both)
 
 
 def plan(
-    share: Share,
+    overlap: Overlap,
     tokens: range,
     src_table: Table | None,
     dst_table: Table | None,
@@ -50,11 +50,11 @@ def plan(
 
     Each is a `Segment` of native/box.h. A table is None on a side that this end need not know.
     """
-    a, b = share.src.block_size, share.dst.block_size
+    a, b = overlap.src.block_size, overlap.dst.block_size
     low = max(tokens.start, after - min(after % a, after % b))
     high = tokens.stop if upto >= tokens.stop else upto - min(upto % a, upto % b)
     if low >= high or after >= tokens.stop:
         return b""
 
-    count, opaque = count_segments(share, range(low, high)), share.src.opaque
+    count, opaque = count_segments(overlap, range(low, high)), overlap.src.opaque
     return _core.segments(src_table, dst_table, a, b, opaque, tokens.start, low, high, count)

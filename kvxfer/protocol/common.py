@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from kvxfer.errors import TransferError
-from kvxfer.native import Report, _core
-from kvxfer.plan.layout_map import Route
+from kvxfer.native import EventKind, _core
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import Tables, count_segments, moved_tokens, plan
 from kvxfer.protocol import wire
 from kvxfer.protocol.wire import Message, Tag
@@ -23,7 +23,7 @@ class Peer(Protocol):
     """The other end of one link."""
 
     address: str
-    route: Route | None
+    layout: LayoutMap | None
     """None until the link is open."""
     legs: dict[str, "Leg"]
 
@@ -42,8 +42,8 @@ class Leg:
 
     attempt: Any
     peer: Peer
-    shares: Sequence[int] | None = None
-    """Which of the route's shares it carries, once that is known."""
+    overlaps: Sequence[int] | None = None
+    """Which of the layout map's shares it carries, once that is known."""
     done: bool = False
     ticket: int = 0
     """Names the current offer. A leg is offered again if its channel breaks."""
@@ -212,7 +212,7 @@ class Life(ABC, Generic[A]):
     def peer_lost(self, peer: Peer, error: TransferError) -> None:
         """The link has ended. Its channels close after this."""
         for leg in list(peer.legs.values()):
-            if not leg.done and (not peer.route or peer.route.assigned(leg.attempt.id)):
+            if not leg.done and (not peer.layout or peer.layout.assigned(leg.attempt.id)):
                 self.fail(leg.attempt, error, peer)
 
     def channel_closed(self, peer: Peer, channel: Channel, error: TransferError, cut: bool) -> None:
@@ -233,7 +233,7 @@ class Life(ABC, Generic[A]):
         if leg := self._jobs.pop((channel_id, ticket), None):
             leg.running = False
             # After REVOKED the sender's `fail` is on its way, with the reason.
-            leg.moved = report == Report.MOVED
+            leg.moved = report == EventKind.MOVED
             leg.exposed &= not leg.moved
             if leg.attempt.error:
                 self._stopped(leg)
@@ -290,14 +290,14 @@ class Life(ABC, Generic[A]):
         return leg if fresh else None
 
     def _start_job(self, leg: Leg, channel: Channel, slot: int, generation: int) -> None:
-        attempt, route, layer = leg.attempt, channel.route, -1
-        totals = [0] * len(route.shares)
-        for index in leg.shares or ():
-            share = route.shares[index]
-            tokens = moved_tokens(share.dst, attempt.num_tokens, leg.skip, share.whole_blocks)
-            totals[index] = count_segments(share, tokens)
+        attempt, layout, layer = leg.attempt, channel.layout, -1
+        totals = [0] * len(layout.overlaps)
+        for index in leg.overlaps or ():
+            overlap = layout.overlaps[index]
+            tokens = moved_tokens(overlap.dst, attempt.num_tokens, leg.skip, overlap.whole_blocks)
+            totals[index] = count_segments(overlap, tokens)
         if attempt.only_layer is not None:
-            layer = [each.number for each in route.layers].index(attempt.only_layer)
+            layer = [each.number for each in layout.layers].index(attempt.only_layer)
         leg.job = channel.native.start(leg.ticket, totals, slot, generation, layer)
         leg.channel, leg.job_ticket, leg.running = channel, leg.ticket, True
         self._jobs[channel.id, leg.ticket] = leg
@@ -306,12 +306,14 @@ class Life(ABC, Generic[A]):
 
     def _plan(self, leg: Leg, src: Tables | None, dst: Tables | None, upto: int) -> None:
         assert leg.channel is not None and leg.job is not None
-        for index in leg.shares or ():
-            share = leg.channel.route.shares[index]
-            tokens = moved_tokens(share.dst, leg.attempt.num_tokens, leg.skip, share.whole_blocks)
-            tables = src[share.src.name] if src else None, dst[share.dst.name] if dst else None
+        for index in leg.overlaps or ():
+            overlap = leg.channel.layout.overlaps[index]
+            tokens = moved_tokens(
+                overlap.dst, leg.attempt.num_tokens, leg.skip, overlap.whole_blocks
+            )
+            tables = src[overlap.src.name] if src else None, dst[overlap.dst.name] if dst else None
             leg.channel.native.append(
-                leg.job, index, plan(share, tokens, *tables, leg.planned, upto)
+                leg.job, index, plan(overlap, tokens, *tables, leg.planned, upto)
             )
         leg.planned = upto
 
@@ -349,7 +351,7 @@ class Life(ABC, Generic[A]):
     def _on_fail(self, peer: Peer, message: Message) -> None:
         transfer_id, error = message["id"], wire.peer_error(message, peer.address)
         attempt, leg = self.live.get(transfer_id), peer.legs.get(transfer_id)
-        if (leg and leg.done) or not (peer.route and peer.route.assigned(transfer_id)):
+        if (leg and leg.done) or not (peer.layout and peer.layout.assigned(transfer_id)):
             return
         if not attempt:
             self.reject(transfer_id, error)

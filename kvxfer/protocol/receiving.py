@@ -6,7 +6,7 @@ from typing import Any
 
 from kvxfer.cache.spec import CacheSpec
 from kvxfer.errors import TransferError, printable
-from kvxfer.plan.layout_map import Route, cells
+from kvxfer.plan.layout_map import LayoutMap, coverage
 from kvxfer.plan.segments import Table
 from kvxfer.plan.tables import tables_from_wire, tables_to_wire
 from kvxfer.protocol.common import Attempt, Ended, Leg, Life, Peer
@@ -38,7 +38,7 @@ class Receiving(Life[Receive]):
         super().__init__(clock, on_end)
         self._on_first_offer = on_offer
         self._spec = spec
-        self._all_cells = cells(spec, spec.held_layers)
+        self._all_cells = coverage(spec, spec.held_layers)
         self._handlers |= {
             "offer": self._on_offer,
             "extend": self._on_extend,
@@ -108,17 +108,17 @@ class Receiving(Life[Receive]):
             self._advance(leg)
 
     def _on_offer(self, peer: Peer, offer: Message) -> None:
-        route, transfer_id = peer.route, offer["id"]
-        assert route is not None
+        layout, transfer_id = peer.layout, offer["id"]
+        assert layout is not None
         count = checks.integer("tokens", offer["tokens"], 1, MAX_TOKENS)
-        offered, tables = _cells_of(route, offer["shares"]), None
-        if route.by_content:
+        offered, tables = _cells_of(layout, offer["shares"]), None
+        if layout.by_content:
             offer["tag"] = tag_of(offer)
         if "blocks" in offer:
             checks.integer("upto", offer["upto"], 1, count)
             checks.integer("slot", offer["slot"], 0)
             checks.integer("generation", offer["generation"], 0, 2**64 - 1)
-            tables = tables_from_wire(route.src, offer.pop("blocks"), count, 0, offer["upto"])
+            tables = tables_from_wire(layout.src, offer.pop("blocks"), count, 0, offer["upto"])
 
         if (ended := self._ended.get(transfer_id)) and ended.full_hit:
             if error := _mismatch(offer, *ended.full_hit):
@@ -132,7 +132,7 @@ class Receiving(Life[Receive]):
         if leg and leg.offer:  # again, after its channel broke
             if leg.done:
                 return
-            if leg.shares != offer["shares"] or offer["ticket"] <= leg.ticket:
+            if leg.overlaps != offer["shares"] or offer["ticket"] <= leg.ticket:
                 raise ValueError("the offer contradicts the one before it")
         elif receive.offered & offered:
             taken = TransferError("duplicate", f"another sender has offered {transfer_id!r}")
@@ -144,7 +144,7 @@ class Receiving(Life[Receive]):
             receive.num_tokens, receive.tag = count, offer.get("tag")
         receive.offered |= offered
         leg = self._leg(receive, peer)
-        leg.offer, leg.ticket, leg.shares = offer, offer["ticket"], offer["shares"]
+        leg.offer, leg.ticket, leg.overlaps = offer, offer["ticket"], offer["shares"]
         leg.tables, leg.confirm, leg.offered_at = tables, None, self.clock()
         if error := _mismatch(offer, receive.num_tokens, receive.tag):
             self.fail(receive, error)
@@ -181,11 +181,11 @@ class Receiving(Life[Receive]):
 
     def _on_extend(self, peer: Peer, message: Message) -> None:
         leg = self._current(peer, message)
-        if not (leg and leg.offer and leg.tables and peer.route):
+        if not (leg and leg.offer and leg.tables and peer.layout):
             return
         receive, count = leg.attempt, leg.attempt.num_tokens
         upto = checks.integer("upto", message["upto"], leg.offer["upto"], count)
-        leg.tables = tables_from_wire(peer.route.src, message["blocks"], count, 0, upto)
+        leg.tables = tables_from_wire(peer.layout.src, message["blocks"], count, 0, upto)
         leg.offer["upto"] = upto
         # A closing channel may have unmapped the sender's board already.
         pulling = leg.channel and leg.channel.pulled and leg.channel.is_open
@@ -201,7 +201,7 @@ class Receiving(Life[Receive]):
 
     def _moved(self, leg: Leg) -> None:
         receive, channel, job = leg.attempt, leg.channel, leg.job
-        assert channel and job and leg.offer and leg.shares
+        assert channel and job and leg.offer and leg.overlaps
         if leg.job_ticket != leg.ticket:
             return  # of an offer that the sender has replaced
         if not leg.confirm and (leg.offer["confirms"] or channel.checksum or not channel.pulled):
@@ -212,11 +212,11 @@ class Receiving(Life[Receive]):
             if ours != theirs:
                 theirs = theirs if isinstance(theirs, list) else []
                 index = next((i for i, a in enumerate(ours) if theirs[i : i + 1] != [a]), 0)
-                what = f"layer {channel.route.layers[index].number} of {receive.id!r} differs"
+                what = f"layer {channel.layout.layers[index].number} of {receive.id!r} differs"
                 self.fail(receive, TransferError("checksum", f"{what} from its source"))
                 return
         leg.done = True
-        receive.filled |= _cells_of(channel.route, leg.shares)
+        receive.filled |= _cells_of(channel.layout, leg.overlaps)
         receive.nbytes += job.nbytes
         receive.wire_seconds = max(receive.wire_seconds, job.wire_seconds)
         if receive.payload is None:
@@ -238,8 +238,8 @@ class Receiving(Life[Receive]):
         return super()._memory_of(attempt)
 
     def _still_needs(self, attempt: Receive, peer: Peer) -> bool:
-        assert peer.route is not None
-        return not attempt.offered & _cells_of(peer.route, peer.route.assigned(attempt.id))
+        assert peer.layout is not None
+        return not attempt.offered & _cells_of(peer.layout, peer.layout.assigned(attempt.id))
 
     def _waiting_for(self, attempt: Receive) -> str:
         if not attempt.transfer and attempt.offered:
@@ -247,20 +247,20 @@ class Receiving(Life[Receive]):
         if attempt.offered == self._all_cells:
             late = [leg.peer.address for leg in attempt.legs.values() if leg.offer and not leg.done]
             return f"waiting for layers from {', '.join(late)}"
-        if silent := [peer.address for peer in attempt.legs if not peer.route]:
+        if silent := [peer.address for peer in attempt.legs if not peer.layout]:
             return f"as nobody answered at {', '.join(silent)}"
         spec = self._spec
-        layer = next(n for n in spec.held_layers if cells(spec, (n,)) & ~attempt.offered)
+        layer = next(n for n in spec.held_layers if coverage(spec, (n,)) & ~attempt.offered)
         what = f"all of layer {layer}" if attempt.offered else "it"
         return f"as no sender offered {what}{self.last_refused_peer}"
 
 
-def _cells_of(route: Route, shares: Sequence[int]) -> int:
+def _cells_of(layout: LayoutMap, overlaps: Sequence[int]) -> int:
     bits = 0
-    for index in shares:
-        if type(index) is not int or index < 0 or bits & route.shares[index].cells:
+    for index in overlaps:
+        if type(index) is not int or index < 0 or bits & layout.overlaps[index].coverage:
             raise ValueError("the offer lists a wrong share")
-        bits |= route.shares[index].cells
+        bits |= layout.overlaps[index].coverage
     if not bits:
         raise ValueError("the offer is empty")
     return bits

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kvxfer.errors import TransferError
-from kvxfer.plan.layout_map import Route, sends_to
+from kvxfer.plan.layout_map import LayoutMap, sends_to
 from kvxfer.plan.segments import Tables
 from kvxfer.plan.tables import tables_from_wire, tables_to_wire
 from kvxfer.protocol.common import Attempt, Leg, Life, Peer
@@ -74,11 +74,11 @@ class Sending(Life[Send]):
             self._confirm(leg)
 
     def _advance(self, leg: Leg) -> None:
-        send, route = leg.attempt, leg.peer.route
-        if not route or not send.transfer or send.error or leg.done or leg.channel:
+        send, layout = leg.attempt, leg.peer.layout
+        if not layout or not send.transfer or send.error or leg.done or leg.channel:
             return
-        leg.shares = route.assigned(send.id)
-        if not leg.shares:
+        leg.overlaps = layout.assigned(send.id)
+        if not leg.overlaps:
             leg.done = True
             self._settle(send)
             return
@@ -87,9 +87,9 @@ class Sending(Life[Send]):
         leg.channel, leg.ticket, leg.confirm = channel, next(self._tickets), None
         leg.offered_at = self.clock()
         leg.offer = offer = self._about(leg, "offer")
-        offer["channel"], offer["shares"] = channel.number, leg.shares
+        offer["channel"], offer["shares"] = channel.number, leg.overlaps
         offer["tokens"], offer["tag"] = send.num_tokens, send.tag
-        if route.by_content and isinstance(send.tag, ContentTag):
+        if layout.by_content and isinstance(send.tag, ContentTag):
             offer["contents"] = send.tag.contents
         offer["seconds"] = max(send.deadline - leg.offered_at, 0.0)
         # A pulling receiver reads our confirmation from the board, unless it must carry more.
@@ -106,17 +106,19 @@ class Sending(Life[Send]):
         leg.peer.send(offer)
 
     def _on_want(self, peer: Peer, message: Message) -> None:
-        route, transfer_id = peer.route, message["id"]
-        assert route is not None
-        layers = {n for index in route.assigned(transfer_id) for n in route.shares[index].layers}
+        layout, transfer_id = peer.layout, message["id"]
+        assert layout is not None
+        layers = {
+            n for index in layout.assigned(transfer_id) for n in layout.overlaps[index].layers
+        }
         if not layers and transfer_id in self._ended:
             return
         send = self._heard_of(peer, message, Send)
         if not send or peer in send.legs:
             return
         if send.missing is None:
-            send.missing = _owed(route, transfer_id)
-        missing = send.missing.get(route.dst.spec.tp_rank, set())
+            send.missing = _owed(layout, transfer_id)
+        missing = send.missing.get(layout.dst.spec.tp_rank, set())
         if layers and (send.addressed or not layers <= missing):
             taken = TransferError("duplicate", f"{transfer_id!r} goes to another receiver")
             self._refuse(peer, transfer_id, taken)
@@ -137,7 +139,7 @@ class Sending(Life[Send]):
         leg.skip, leg.tables = skip, None
         if channel.remote_writes:
             count = send.num_tokens
-            leg.tables = tables_from_wire(channel.route.dst, message["blocks"], count, skip, count)
+            leg.tables = tables_from_wire(channel.layout.dst, message["blocks"], count, skip, count)
         self._slots.subscribe(send.slot, channel.bell)
         self._start_job(leg, channel, send.slot, send.generation)
         self._plan(leg, send.tables, leg.tables, send.upto)
@@ -192,8 +194,8 @@ class Sending(Life[Send]):
         return all(leg.done for leg in attempt.legs.values())
 
     def _still_needs(self, attempt: Send, peer: Peer) -> bool:
-        assert peer.route is not None
-        rank = peer.route.dst.spec.tp_rank
+        assert peer.layout is not None
+        rank = peer.layout.dst.spec.tp_rank
         return not attempt.addressed and (
             attempt.missing is None or bool(attempt.missing.get(rank))
         )
@@ -204,7 +206,7 @@ class Sending(Life[Send]):
         for leg in attempt.legs.values():
             if leg.done:
                 continue
-            if not leg.peer.route:
+            if not leg.peer.layout:
                 return f"as nobody answered at {leg.peer.address}"
             if not leg.channel:
                 return f"while a transport to {leg.peer.address} was being set up"
@@ -216,9 +218,9 @@ class Sending(Life[Send]):
         return {"type": kind, "id": leg.attempt.id, "ticket": leg.ticket}
 
 
-def _owed(route: Route, transfer_id: str) -> dict[int, set[int]]:
+def _owed(layout: LayoutMap, transfer_id: str) -> dict[int, set[int]]:
     """For each rank of a decode instance, the layers that it gets from this sender."""
-    ours, size = route.src.spec, route.dst.spec.tp_size
+    ours, size = layout.src.spec, layout.dst.spec.tp_size
     return {
         rank: {
             layer

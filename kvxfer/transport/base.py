@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Protocol
 
 from kvxfer.cache.memory import Memory
 from kvxfer.native import _core
-from kvxfer.plan.layout_map import Route
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.settings import Network
-from kvxfer.transport.progress_table import Board
+from kvxfer.transport.progress_table import ProgressTable
 
 
 class Unusable(Exception):
@@ -19,14 +19,14 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Local:
+class Resources:
     """One end's resources."""
 
     memory: Memory
     network: Network
-    outbox: _core.Outbox
+    outbox: _core.EventQueue
     device: _core.Device | None
-    board: Board | None
+    board: ProgressTable | None
     """A sender's."""
     listen_host: str | None
     copy_at_end: bool | None
@@ -53,10 +53,12 @@ class Talk(Protocol):
 class Channel:
     """One end of the data path of a link. A transport's `open` fills it in."""
 
-    def __init__(self, channel_id: int, local: Local, route: Route, checksum: bool) -> None:
+    def __init__(
+        self, channel_id: int, local: Resources, layout: LayoutMap, checksum: bool
+    ) -> None:
         self.id = channel_id
         self.local = local
-        self.route = route
+        self.layout = layout
         self.checksum = checksum
         self.native: _core.Channel
         self.resources = ExitStack()
@@ -96,13 +98,13 @@ class Channel:
 
     @property
     def any_gpu(self) -> bool:
-        return self.route.src.on_gpu or self.route.dst.on_gpu
+        return self.layout.src.on_gpu or self.layout.dst.on_gpu
 
     def build(
         self,
         *,
         peer_addresses: Sequence[int] | None = None,
-        peer_board: tuple[_core.Board, int] | None = None,
+        peer_board: tuple[_core.ProgressTable, int] | None = None,
         pack_below: int = 0,
         direct_bytes: int,
         packed_bytes: int = 0,
@@ -114,7 +116,7 @@ class Channel:
         `peer_addresses` says where lanes find each of the peer's regions, if they address both
         pools. `peer_board` is a pulling receiver's mapping of the sender's board, and its bell.
         """
-        local, route = self.local, self.route
+        local, layout = self.local, self.layout
         src, dst = local.memory.addresses, peer_addresses
         sides = (src, dst) if local.sending else (dst, src)
 
@@ -125,10 +127,10 @@ class Channel:
         board, bell = peer_board or (local.board.native if local.board else None, self.bell)
         self.native = _core.Channel(
             id=self.id,
-            shapes=[(*shape.src, *shape.dst, *map(int, shape[2:])) for shape in route.shapes],
+            shapes=[(*shape.src, *shape.dst, *map(int, shape[2:])) for shape in layout.shapes],
             layers=[
                 (share, level, [(address(0, p.src), address(1, p.dst), p.shape) for p in planes])
-                for _, share, level, planes in route.layers
+                for _, share, level, planes in layout.layers
             ],
             board=board,
             bell=bell,
@@ -138,8 +140,8 @@ class Channel:
             checksum=self.checksum,
             both_sides=peer_addresses is not None,
             pack_below=pack_below,
-            direct_bytes=max(direct_bytes, route.segment_bytes),
-            packed_bytes=max(packed_bytes, route.segment_bytes),
+            direct_bytes=max(direct_bytes, layout.segment_bytes),
+            packed_bytes=max(packed_bytes, layout.segment_bytes),
             spin_ns=spin_ns,
             inline_bytes=inline_bytes,
             copy_at_end=self.copy_at_end,
@@ -157,7 +159,7 @@ class Transport(ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, local: Local) -> None:
+    def __init__(self, local: Resources) -> None:
         self.local = local
 
     @abstractmethod

@@ -8,7 +8,7 @@ from kvxfer.cache.memory import Memory
 from kvxfer.errors import SetupError
 from kvxfer.gpu.driver import call, context, driver, on_device
 from kvxfer.gpu.memory import Export, map_export, read_back
-from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
+from kvxfer.transport.base import Channel, Resources, Talk, Transport, Unusable
 from kvxfer.transport.fd_passing import meet
 from kvxfer.transport.pull import offer_pool, pull_pool
 from kvxfer.transport.threads import off_thread
@@ -25,7 +25,7 @@ _in_this_process: weakref.WeakValueDictionary[bytes, Memory] = weakref.WeakValue
 class CudaIpc(Transport):
     name = "cuda-ipc"
 
-    def __init__(self, local: Local) -> None:
+    def __init__(self, local: Resources) -> None:
         if local.memory.gpu is None:
             raise SetupError("the pool is on the CPU, not on a GPU")
         super().__init__(local)
@@ -57,7 +57,7 @@ class CudaIpc(Transport):
         await talk.swap({"same_process": neighbour is not None})
 
         def map_pool() -> Sequence[int]:
-            sizes = channel.route.src.region_sizes
+            sizes = channel.layout.src.region_sizes
             if neighbour is None:
                 addresses: Sequence[int] = map_export(
                     self._gpu, theirs["export"], sizes, handover.take, channel.resources
@@ -78,7 +78,7 @@ class CudaIpc(Transport):
         )
 
     def _borrow(self, memory: Memory, channel: Channel) -> Sequence[int]:
-        if memory.placement != channel.route.src or memory.gpu is None:
+        if memory.placement != channel.layout.src or memory.gpu is None:
             raise Unusable("the sender's pool is not the one that it described")
         channel.resources.callback(lambda: memory)  # keeps it alive
         if memory.gpu == self._gpu:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kvxfer.errors import SetupError, TransferError, printable
-from kvxfer.plan.layout_map import Route
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.settings import TRANSPORTS
-from kvxfer.transport.base import Channel, Local, Transport, Unusable
+from kvxfer.transport.base import Channel, Resources, Transport, Unusable
 from kvxfer.transport.cuda_ipc import CudaIpc
 from kvxfer.transport.shm import Shm
 from kvxfer.transport.tcp import Tcp
@@ -18,13 +18,13 @@ from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
 
 
-def _rdma(local: Local) -> Transport:
+def _rdma(local: Resources) -> Transport:
     from kvxfer.transport.rdma import Rdma
 
     return Rdma(local)
 
 
-_MAKERS: dict[str, Callable[[Local], Transport]] = {
+_MAKERS: dict[str, Callable[[Resources], Transport]] = {
     "tcp": Tcp,
     "shm": Shm,
     "cuda-ipc": CudaIpc,
@@ -32,17 +32,17 @@ _MAKERS: dict[str, Callable[[Local], Transport]] = {
 }
 
 
-def preference(route: Route) -> tuple[str, ...]:
+def preference(layout: LayoutMap) -> tuple[str, ...]:
     """Best first. With a GPU pool, shm means staging and two more copies."""
-    if route.src.on_gpu or route.dst.on_gpu:
+    if layout.src.on_gpu or layout.dst.on_gpu:
         return ("cuda-ipc", "rdma", "shm", "tcp")
     return ("shm", "rdma", "tcp")
 
 
-def fell_back(route: Route, chosen: str, same_host: bool) -> bool:
+def fell_back(layout: LayoutMap, chosen: str, same_host: bool) -> bool:
     """Whether a transport is slower than the one that suits where the two pools are."""
-    nearby = "cuda-ipc" if route.src.on_gpu and route.dst.on_gpu else "shm"
-    order = preference(route)
+    nearby = "cuda-ipc" if layout.src.on_gpu and layout.dst.on_gpu else "shm"
+    order = preference(layout)
     return order.index(chosen) > order.index(nearby if same_host else "rdma")
 
 
@@ -58,7 +58,7 @@ def _boot_id() -> str:
 class Transports:
     """An end's transports. A named one works or raises; `auto` notes why any other does not."""
 
-    def __init__(self, local: Local, wanted: str) -> None:
+    def __init__(self, local: Resources, wanted: str) -> None:
         checks.choice("transport", wanted, TRANSPORTS)
         if wanted == "cuda-ipc" and local.memory.gpu is None:
             raise ValueError(
@@ -111,14 +111,14 @@ class Negotiation:
             raise _PeerGaveUp(printable(theirs["failed"]))
         return dict(theirs["data"])
 
-    async def run(self, route: Route, new_channel: Callable[[], Channel]) -> Channel:
+    async def run(self, layout: LayoutMap, new_channel: Callable[[], Channel]) -> Channel:
         """Return a channel that has passed a real copy, or raise a `transport` error."""
         ours = self._transports
         theirs = await self.swap(
             {"usable": list(ours.usable), "missing": ours.missing, "host": _boot_id()}
         )
         passed_over = []
-        for name in preference(route):
+        for name in preference(layout):
             if name not in ours.usable:
                 passed_over.append(f"{name}: here, {ours.missing[name]}")
             elif name not in theirs["usable"]:
@@ -136,7 +136,7 @@ class Negotiation:
                 channel.transport, channel.why = name, "; ".join(reasons)
                 channel.choice = "named" if named else "auto"
                 same_host = theirs.get("host") == _boot_id()
-                channel.fell_back = not named and fell_back(route, name, same_host)
+                channel.fell_back = not named and fell_back(layout, name, same_host)
                 return channel
         # If the cause was the peer's death, this never returns, and the link's end tells why.
         self._round += 1

@@ -12,11 +12,11 @@ from kvxfer.util.limits import MAX_TRANSFERS
 _BELLS_BYTES = _core.NUM_BELLS * _core.BELL_BYTES
 
 
-class Board:
+class ProgressTable:
     """A sender's board. Each channel has a bell on it, which wakes the channel's lanes."""
 
     def __init__(self, num_layers: int) -> None:
-        size = MAX_TRANSFERS * _core.Board.slot_bytes(num_layers)
+        size = MAX_TRANSFERS * _core.ProgressTable.slot_bytes(num_layers)
         self.slots = SharedMemory("board", size, reserve=False)
         self.bells = SharedMemory("bells", _BELLS_BYTES + 16)
         self.bells.map[_BELLS_BYTES:] = os.urandom(16)
@@ -36,12 +36,12 @@ class Board:
         self.bells.close()
 
 
-def view_board(slots: Mapping, bells: Mapping, num_layers: int) -> _core.Board:
+def view_board(slots: Mapping, bells: Mapping, num_layers: int) -> _core.ProgressTable:
     """Return the native view of a board's mappings, which must outlive its use."""
     if bells.size < _BELLS_BYTES:
         raise ValueError("the board's bells are too few")
-    num_slots = slots.size // _core.Board.slot_bytes(num_layers)
-    return _core.Board(slots.address, bells.address, num_slots, num_layers)
+    num_slots = slots.size // _core.ProgressTable.slot_bytes(num_layers)
+    return _core.ProgressTable(slots.address, bells.address, num_slots, num_layers)
 
 
 def read_mark(bells: Mapping) -> bytes:

@@ -46,11 +46,11 @@ async def pull_pool(
 ) -> None:
     """The receiver's half. `map_pool` returns where each of the sender's regions is mapped."""
 
-    def take() -> tuple[_core.Board, bytes, Sequence[int]]:
+    def take() -> tuple[_core.ProgressTable, bytes, Sequence[int]]:
         slots = handover.take_mapping(channel.resources)
         bells = handover.take_mapping(channel.resources, writable=True)
-        num_layers = len(channel.route.src.spec.held_layers)
-        channel.peer_slots = slots.size // _core.Board.slot_bytes(num_layers)
+        num_layers = len(channel.layout.src.spec.held_layers)
+        channel.peer_slots = slots.size // _core.ProgressTable.slot_bytes(num_layers)
         return view_board(slots, bells, num_layers), read_mark(bells), map_pool()
 
     board, mark, addresses = await handover.run(take)

@@ -37,7 +37,7 @@ class Shm(Transport):
 
         def map_pool() -> list[int]:
             mapping = handover.take_mapping(channel.resources)
-            (size,) = channel.route.src.region_sizes
+            (size,) = channel.layout.src.region_sizes
             if mapping.size < size:
                 raise Unusable("the sender's pool is smaller than it said")
             return [mapping.address]

@@ -10,7 +10,7 @@ from typing import Any
 from kvxfer.control.address import family_of, format_address
 from kvxfer.errors import SetupError
 from kvxfer.settings import MAX_LANES
-from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
+from kvxfer.transport.base import Channel, Resources, Talk, Transport, Unusable
 from kvxfer.transport.stream import build_streams
 from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks, forks
@@ -26,7 +26,7 @@ class Tcp(Transport):
 
     name = "tcp"
 
-    def __init__(self, local: Local) -> None:
+    def __init__(self, local: Resources) -> None:
         super().__init__(local)
         self._invited: dict[bytes, asyncio.Future[socket.socket]] = {}
         self._strangers: set[asyncio.Task[None]] = set()

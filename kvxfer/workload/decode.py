@@ -21,7 +21,7 @@ from kvxfer.workload.client import Client, Shared
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.prefixes import Prefixes
 from kvxfer.workload.rendezvous import Rendezvous
-from kvxfer.workload.results import Report, Tally, describe
+from kvxfer.workload.results import Report, RunStats, describe
 
 log = logging.getLogger(__name__)
 TICK = 0.25
@@ -42,7 +42,7 @@ class Decode:
         self._rendezvous = Rendezvous()
         self._waiting: dict[str, Future[list[Table]]] = {}  # offers, by id
         self._lock = threading.Lock()  # for what goes into the report
-        self._tally, self._served = Tally(), False
+        self._tally, self._served = RunStats(), False
         self._verified: bool | None = None
         self._transports: set[str] = set()
         self._more: Report = {}

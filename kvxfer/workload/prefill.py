@@ -13,7 +13,7 @@ from kvxfer.daemon.geometry import load_config, pool_spec
 from kvxfer.daemon.node import Node
 from kvxfer.daemon.settings import PrefillSettings, WorkloadSettings
 from kvxfer.workload.remote import RemoteDecode
-from kvxfer.workload.results import Progress, Report, Tally, describe
+from kvxfer.workload.results import Progress, Report, RunStats, describe
 from kvxfer.workload.synthetic import SyntheticWorkload
 
 log = logging.getLogger(__name__)
@@ -80,10 +80,10 @@ def _repeat(
     sender: Sender,
     workload: Workload,
     progress: Progress,
-) -> tuple[Tally, str | None]:
+) -> tuple[RunStats, str | None]:
     threading.Thread(target=_bound_draining, args=(node,), daemon=True).start()
     run = decode.gather(node.rank, secrets.token_hex(6))[0]
-    tally, began = Tally(), time.monotonic()
+    tally, began = RunStats(), time.monotonic()
     for number in itertools.count():
         timed = number >= workload.warmups
         nbytes, seconds, wrong = workload.iterate(sender, f"{run}-{number}", timed)

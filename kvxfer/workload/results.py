@@ -11,7 +11,7 @@ from kvxfer import KVCache
 Report = dict[str, Any]
 
 
-class Tally:
+class RunStats:
     def __init__(self) -> None:
         self.iterations, self.bytes, self.seconds = 0, 0, 0.0
         self._latencies: deque[float] = deque(maxlen=100_000)
@@ -40,7 +40,7 @@ class Tally:
         }
 
 
-Progress = Callable[[float, Tally], None]
+Progress = Callable[[float, RunStats], None]
 """Called between iterations with the share that is done, and with 1 at the end."""
 
 

@@ -9,12 +9,12 @@ import pytest
 
 from kvxfer import CacheGroup, CacheSpec, KVCache, Network, TransferError
 from kvxfer.cache.memory import dense_placement
-from kvxfer.native import Report, _core
-from kvxfer.plan.layout_map import Route, cells
+from kvxfer.native import EventKind, _core
+from kvxfer.plan.layout_map import LayoutMap, coverage
 from kvxfer.plan.segments import count_segments, moved_tokens, plan
 from kvxfer.plan.tables import read_tables
-from kvxfer.transport.base import Channel, Local
-from kvxfer.transport.progress_table import Board
+from kvxfer.transport.base import Channel, Resources
+from kvxfer.transport.progress_table import ProgressTable
 from tests.harness import pools
 from tests.harness.shapes import draw_case, wrap_somehow
 
@@ -23,37 +23,37 @@ CASES_IN_A_BATCH = 250
 
 @pytest.fixture(scope="module")
 def board():
-    return Board(4)
+    return ProgressTable(4)
 
 
-def carry_out(board, route, shares, case, source, target):
+def carry_out(board, layout, overlaps, case, source, target):
     """Move one leg chunk by chunk, announcing every layer at once. Returns the bytes moved."""
     (src, src_rank), (dst, dst_rank), count = source, target, case.num_tokens
-    tokens = {i: moved_tokens(route.shares[i].dst, count, case.skip) for i in shares}
-    totals = [count_segments(s, tokens.get(i, range(0))) for i, s in enumerate(route.shares)]
+    tokens = {i: moved_tokens(layout.overlaps[i].dst, count, case.skip) for i in overlaps}
+    totals = [count_segments(s, tokens.get(i, range(0))) for i, s in enumerate(layout.overlaps)]
     if not any(totals):
         return 0
-    outbox = _core.Outbox()
-    channel = Channel(1, Local(dst, Network(), outbox, None, None, None, False), route, False)
+    outbox = _core.EventQueue()
+    channel = Channel(1, Resources(dst, Network(), outbox, None, None, None, False), layout, False)
     native = channel.build(
         peer_addresses=src.addresses, peer_board=(board.native, 0), direct_bytes=4096
     )
     native.add_pull_lane()
-    announcer = _core.Announcer(board.native, range(4), _core.Watcher(None, outbox))
+    announcer = _core.Publisher(board.native, range(4), _core.StreamWatcher(None, outbox))
     lease = announcer.open(0, 0)
     job = native.start(1, totals, 0, lease.generation, -1)
-    theirs = read_tables(route.dst, dst_rank.blocks, count, case.skip, count)
+    theirs = read_tables(layout.dst, dst_rank.blocks, count, case.skip, count)
     for upto in case.chunks:
-        ours = read_tables(route.src, src_rank.blocks, count, 0, upto)
-        for i in shares:
-            share = route.shares[i]
-            tables = ours[share.src.name], theirs[share.dst.name]
-            native.append(job, i, plan(share, tokens[i], *tables, lease.upto, upto))
+        ours = read_tables(layout.src, src_rank.blocks, count, 0, upto)
+        for i in overlaps:
+            overlap = layout.overlaps[i]
+            tables = ours[overlap.src.name], theirs[overlap.dst.name]
+            native.append(job, i, plan(overlap, tokens[i], *tables, lease.upto, upto))
         lease.upto = upto
         for level in range(4):
             announcer.announce(level, [lease], 0)
     assert select.select([outbox.fd], [], [], 30)[0], "the job did not end"
-    assert outbox.take()[0][0] == Report.MOVED
+    assert outbox.take()[0][0] == EventKind.MOVED
     native.stop()
     return job.nbytes
 
@@ -73,14 +73,14 @@ def test_every_wanted_byte_arrives_once_and_no_other_changes(board, batch):
             pools.poison(memory)
             filled = moved = 0
             for source in sources:
-                route = Route(source[0].placement, memory.placement)
-                shares = route.assigned(f"request-{seed}")
-                for index in shares:
-                    assert not filled & route.shares[index].cells, f"seed {seed}: two writers"
-                    filled |= route.shares[index].cells
-                moved += carry_out(board, route, shares, case, source, target)
+                layout = LayoutMap(source[0].placement, memory.placement)
+                overlaps = layout.assigned(f"request-{seed}")
+                for index in overlaps:
+                    assert not filled & layout.overlaps[index].coverage, f"seed {seed}: two writers"
+                    filled |= layout.overlaps[index].coverage
+                moved += carry_out(board, layout, overlaps, case, source, target)
             request = (rank.blocks, case.num_tokens, seed, case.skip)
-            assert filled == cells(rank.spec, rank.spec.held_layers), f"seed {seed}"
+            assert filled == coverage(rank.spec, rank.spec.held_layers), f"seed {seed}"
             assert pools.holds_only(memory, request), f"seed {seed}"
             wanted = pools.request_rows(rank.spec, rank.blocks, case.num_tokens, case.skip)
             sizes = (len(rows[0]) * memory.array(n, part)[0, 0].size for n, part, _, rows in wanted)
@@ -88,7 +88,9 @@ def test_every_wanted_byte_arrives_once_and_no_other_changes(board, batch):
 
 
 def route_between(src, dst, num_blocks=8):
-    return Route(dense_placement(src, num_blocks, False), dense_placement(dst, num_blocks, False))
+    return LayoutMap(
+        dense_placement(src, num_blocks, False), dense_placement(dst, num_blocks, False)
+    )
 
 
 def test_replicas_take_turns():
@@ -109,17 +111,17 @@ def test_k_and_v_side_by_side_move_as_one_row():
     spec = CacheSpec(1, 2, 8, 4, "float16")
     both = np.zeros((3, 4, 2, 16), np.float16)
     pool = KVCache.wrap(spec, [both[..., :8]], [both[..., 8:]]).memory.placement
-    assert len(Route(pool, pool).layers[0].planes) == 1
-    assert len(Route(pool, dense_placement(spec, 3, False)).layers[0].planes) == 2
+    assert len(LayoutMap(pool, pool).layers[0].planes) == 1
+    assert len(LayoutMap(pool, dense_placement(spec, 3, False)).layers[0].planes) == 2
 
 
 def test_a_long_plan_is_a_few_arrays_and_keeps_large_block_numbers():
     spec, count = CacheSpec(80, 8, 128, 16, "bfloat16"), 200_000
-    (share,) = route_between(spec, spec, 300_000).shares
+    (overlap,) = route_between(spec, spec, 300_000).overlaps
     table = np.arange(262_145, 262_145 - count, -1, dtype=np.int32)
     gc.collect()
     before = len(gc.get_objects())
-    segments = plan(share, range(16 * count), table, table[::-1].copy(), 0, 16 * count)
+    segments = plan(overlap, range(16 * count), table, table[::-1].copy(), 0, 16 * count)
     assert len(gc.get_objects()) - before < 20
     src_blocks, _, dst_blocks, _, rows, *_ = np.frombuffer(segments, np.int32).reshape(-1, 7).T
     assert (src_blocks == table).all() and (rows == 16).all() and dst_blocks[-1] == 262_145

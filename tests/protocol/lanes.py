@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvxfer.native import Report
+from kvxfer.native import EventKind
 
 KINDS = ("pull", "stream", "write")
 _ids = itertools.count(1)
@@ -44,7 +44,7 @@ class Channel:
 
     def __init__(self, peer, number, kind, checksum):
         self.id, self.number, self.native = next(_ids), number, self
-        self.peer, self.node, self.route = peer, peer.node, peer.route
+        self.peer, self.node, self.layout = peer, peer.node, peer.layout
         self.transport, self.checksum = kind, checksum
         self.pulled, self.remote_writes = kind == "pull", kind == "write"
         self.bell, self.peer_bell = 0, 1 if self.pulled and self.node.sending else None
@@ -61,11 +61,11 @@ class Channel:
         assert not self.stopped and ticket not in self._jobs and all(totals)
         board = (self if self.node.sending else self.far).node.board
         slot = board[slot] if self.node.sending or self.pulled else None
-        layers = len(self.route.layers)
+        layers = len(self.layout.layers)
         self._jobs[ticket] = job = Job(ticket, totals[0] * layers, slot, generation, [0] * layers)
         return job
 
-    def append(self, job, share, segments):
+    def append(self, job, overlap, segments):
         job.segments += struct.iter_unpack("7I", segments)
         if job.segments and not job.id:
             job.id = self.node.owners[
@@ -113,7 +113,7 @@ class Channel:
                 yield partial(self._take, job, piece)
 
     def _next_piece(self, job):
-        for piece in itertools.product(range(len(self.route.layers)), range(len(job.segments))):
+        for piece in itertools.product(range(len(self.layout.layers)), range(len(job.segments))):
             announced = job.segments[piece[1]][END] <= job.slot.levels[piece[0]]
             if announced and piece not in job.taken and not job.cancelled:
                 return piece
@@ -177,11 +177,17 @@ class Channel:
         if job.in_flight or (job.remaining and not job.cancelled and not revoked):
             return
         del self._jobs[job.ticket]
-        report = Report.STOPPED if job.cancelled else Report.REVOKED if revoked else Report.MOVED
+        report = (
+            EventKind.STOPPED
+            if job.cancelled
+            else EventKind.REVOKED
+            if revoked
+            else EventKind.MOVED
+        )
         self.node.reports.append(partial(self.node.life.job_ended, self.id, job.ticket, report))
 
     def _places(self, job, piece, block, row):
-        layer, segment = self.route.layers[piece[0]].number, job.segments[piece[1]]
-        heads = self.route.shares[0].heads
+        layer, segment = self.layout.layers[piece[0]].number, job.segments[piece[1]]
+        heads = self.layout.overlaps[0].heads
         rows = range(segment[row], segment[row] + segment[ROWS])
         return [(segment[block], each, layer, head) for each in rows for head in heads]

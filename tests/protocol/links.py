@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 
 from kvxfer.errors import TransferError
-from kvxfer.plan.layout_map import Route
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol import wire
 from tests.protocol.lanes import Channel
 
@@ -12,7 +12,7 @@ from tests.protocol.lanes import Channel
 class Peer:
     def __init__(self, node, address):
         self.node, self.address = node, address
-        self.route, self.legs, self.far = None, {}, None
+        self.layout, self.legs, self.far = None, {}, None
         self.ended = self.severed = False
         self.channels = []
         self._current = self._building = None
@@ -23,7 +23,7 @@ class Peer:
     # What kvxfer.life asks of a peer.
 
     def send(self, message):
-        if not self.route:
+        if not self.layout:
             self._backlog.append(message)
         elif not (self.ended or self.severed):
             self.far._inbox.append(partial(self.far._receive, wire.encode(message)))
@@ -49,7 +49,7 @@ class Peer:
         """The connection drops. Each end reads `survivors` more messages, and then hears of it."""
         for end in (self, self.far) if self.far and not self.severed else ():
             end.severed = True
-            while len(end._inbox) > max(survivors, not end.route):
+            while len(end._inbox) > max(survivors, not end.layout):
                 end._inbox.pop()
             end._inbox.append(end._lose)
 
@@ -79,7 +79,7 @@ class Peer:
 
     def _open(self):
         pools = self.node.placement, self.far.node.placement
-        self.route = Route(*(pools if self.node.sending else pools[::-1]))
+        self.layout = LayoutMap(*(pools if self.node.sending else pools[::-1]))
         for message in self._backlog:
             self.send(message)
         self.node.life.peer_changed(self)

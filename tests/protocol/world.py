@@ -40,7 +40,7 @@ class Slot:
     levels: list = field(default_factory=list)
 
 
-class Board(list):
+class ProgressTable(list):
     def revoke(self, slot):
         self[slot].generation += 1
 
@@ -77,7 +77,7 @@ class Node:
         self.sending = address.startswith("prefill")
         self.placement = dense_placement(spec, NUM_BLOCKS, False)
         self.pool, self.owners, self.free = {}, {}, list(range(NUM_BLOCKS))
-        self.board, self._free_slots = Board(), []
+        self.board, self._free_slots = ProgressTable(), []
         self.peers, self._dialed, self.calls = [], {}, {}
         self.reports = deque()
         self.stalled = set()

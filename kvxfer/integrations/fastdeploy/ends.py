@@ -19,14 +19,14 @@ from kvxfer.cache.kvcache import KVCache
 from kvxfer.endpoint.peer import Peer
 from kvxfer.endpoint.transfer import Transfer
 from kvxfer.errors import TransferError
-from kvxfer.integrations.fastdeploy.pool import SliceRoute
+from kvxfer.integrations.fastdeploy.pool import SliceMap
 from kvxfer.plan.segments import Tables
 from kvxfer.plan.tables import tables_from_wire, tables_to_wire
 from kvxfer.protocol.common import Leg
 from kvxfer.protocol.receiving import Receive
 from kvxfer.protocol.sending import Send, Sending
 from kvxfer.protocol.wire import Message
-from kvxfer.transport.base import Local
+from kvxfer.transport.base import Resources
 from kvxfer.util import checks
 from kvxfer.util.limits import MAX_TOKENS
 
@@ -43,7 +43,7 @@ class Writing(Sending):
 
 
 class Prefill(Sender):
-    _route = SliceRoute
+    _route = SliceMap
 
     def __init__(self, cache: KVCache, **options: Any) -> None:
         prefix = secrets.token_hex(8)
@@ -57,12 +57,12 @@ class Prefill(Sender):
         about = self.connect(address, timeout)
         with self._reactor:
             peer = self._dialed.get(address)
-            if not (peer and isinstance(peer.route, SliceRoute)):
+            if not (peer and isinstance(peer.layout, SliceMap)):
                 raise TransferError("peer_lost", f"the connection to {address} ended")
-            if peer.route.ranks != ranks:
+            if peer.layout.ranks != ranks:
                 raise TransferError(
                     "mismatch",
-                    f"decode's block is {peer.route.ranks} times ours, but prefill_tp_size and "
+                    f"decode's block is {peer.layout.ranks} times ours, but prefill_tp_size and "
                     f"dst_tp_size make it {ranks} times",
                 )
             self._joined = {at: each for at, each in self._joined.items() if not each.link.error}
@@ -90,8 +90,8 @@ class Prefill(Sender):
         with self._reactor:
             if not (peer := self.joined(address)):
                 raise TransferError("peer_lost", "it is not connected; call `connect`")
-            assert peer.route is not None
-            _check_range("remote_block_ids", remote, peer.route.dst.num_blocks)
+            assert peer.layout is not None
+            _check_range("remote_block_ids", remote, peer.layout.dst.num_blocks)
             write = Write(next(self._ids), 0.0, only_layer=layer)
             write.num_tokens = write.upto = len(local)
             write.tables = {"": np.array(local, np.int32)}
@@ -109,14 +109,14 @@ class Prefill(Sender):
                 transfer.cancel()
                 transfer.wait()
 
-    def _make_life(self, local: Local) -> Sending:
+    def _make_life(self, local: Resources) -> Sending:
         super()._make_life(local)
         assert local.board is not None
         return Writing(time.monotonic, self._ended, local.board.native)
 
 
 class Decode(Receiver):
-    _route = SliceRoute
+    _route = SliceMap
 
     def __init__(self, cache: KVCache, **options: Any) -> None:
         super().__init__(cache, **options)

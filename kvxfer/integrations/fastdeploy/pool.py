@@ -1,4 +1,4 @@
-"""A pool known only by pointers and block sizes, and the route between two of them.
+"""A pool known only by pointers and block sizes, and the layout map between two of them.
 
 To the planner a block is one token of one head. The parts' sizes are the views' block strides, as
 a spec cannot express scales of any size.
@@ -13,7 +13,7 @@ from kvxfer.cache.memory import Memory, Placement, View
 from kvxfer.cache.spec import MAX_HEADS, MAX_LAYERS, PARTS, CacheSpec
 from kvxfer.errors import TransferError
 from kvxfer.integrations.fastdeploy.pointers import find_gpu
-from kvxfer.plan.layout_map import Plane, Route, Shape, Share
+from kvxfer.plan.layout_map import LayoutMap, Overlap, Plane, Shape
 from kvxfer.util import checks
 from kvxfer.util.limits import MAX_BLOCK_BYTES
 
@@ -67,7 +67,7 @@ def describe(
     return Memory(placement, tuple(ranges[key][1] for key in placement.views), gpu, None)
 
 
-class SliceRoute(Route):
+class SliceMap(LayoutMap):
     """A prefill rank's blocks, each into its slice of a decode block that is `ranks` times as big.
 
     Decode learns both sizes and prefill's rank from the link's hello, so it serves prefills of
@@ -97,7 +97,7 @@ class SliceRoute(Route):
     def segment_bytes(self) -> int:
         return sum(self._sizes.values())
 
-    def _planes(self, share: Share, layer: int) -> tuple[Plane, ...]:
+    def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
         planes = []
         for part, size in self._sizes.items():
             src, dst = self.src.views[layer, part], self.dst.views[layer, part]

@@ -11,7 +11,7 @@ from kvxfer.errors import printable
 from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.directory import Directory
 from kvxfer.integrations.vllm.internals import is_loading
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prompts import Prompt
 from kvxfer.integrations.vllm.step import Claim, Load, Report, Step, Tables
 from kvxfer.protocol.contents import Contents
@@ -32,7 +32,7 @@ class Blocks(Protocol):
 @dataclass
 class _Wanted:
     request: Any
-    ticket: Ticket
+    key: TransferKey
     sources: Future[list[str]]
     prompt: Future[Prompt] | None = None
     skip: int = 0
@@ -66,7 +66,7 @@ class DecodeScheduler:
         self._waiting: dict[str, _Wanted] = {}
         self._unclaimed: dict[str, _Wanted] = {}
         self._loading: dict[str, _Wanted] = {}
-        self._names: set[str] = set()  # of the tickets of all three
+        self._names: set[str] = set()  # of the keys of all three
         self._first_samples: dict[str, Any] = {}  # the request that loads each prompt
         self._arrived: list[Any] = []  # requests whose blocks vLLM is yet to cache
         self._unwanted: list[_Wanted] = []
@@ -86,9 +86,9 @@ class DecodeScheduler:
         """Take a request with `do_remote_prefill`."""
         name = request.request_id
         try:
-            ticket = params.read_ticket(request, params.wanted_transfer_id(request))
-            if ticket.name in self._names:
-                raise ValueError(f"the transfer_id of {ticket.name} is in use")
+            key = params.read_key(request, params.wanted_transfer_id(request))
+            if key.name in self._names:
+                raise ValueError(f"the transfer_id of {key.name} is in use")
             sources = self._directory.find(*params.read_prefill(request))
         except params.Unpaired as why:
             log.warning("decode computes request %s itself: %s", printable(name), why)
@@ -96,13 +96,13 @@ class DecodeScheduler:
         except ValueError as error:
             sources = Future()
             sources.set_exception(error)
-            wanted = _Wanted(request, Ticket("", request.num_prompt_tokens - 1), sources)
+            wanted = _Wanted(request, TransferKey("", request.num_prompt_tokens - 1), sources)
         else:
-            wanted = _Wanted(request, ticket, sources, self._describe(request))
+            wanted = _Wanted(request, key, sources, self._describe(request))
             self._unclaimed[name] = wanted
-            self._names.add(ticket.name)
+            self._names.add(key.name)
             if request.abort_immediately:  # it stands for all that vLLM has just refused
-                self._unwanted.append(_Wanted(request, ticket.whole_request, sources))
+                self._unwanted.append(_Wanted(request, key.whole_request, sources))
         self._waiting[name] = wanted
 
     def match(self, request: Any, local_tokens: int, model: Contents | None) -> int | None:
@@ -114,9 +114,9 @@ class DecodeScheduler:
         if wanted.prompt:
             if model is None or not wanted.prompt.done() or self._follows(wanted):
                 return None
-            wanted.ticket = wanted.prompt.result().complete(wanted.ticket, model)
-        wanted.skip = min(local_tokens, wanted.ticket.num_tokens)
-        return wanted.ticket.num_tokens - wanted.skip
+            wanted.key = wanted.prompt.result().complete(wanted.key, model)
+        wanted.skip = min(local_tokens, wanted.key.num_tokens)
+        return wanted.key.num_tokens - wanted.skip
 
     def start(self, request: Any, tables: Tables, num_tokens: int) -> None:
         """The request has its blocks, and waits for `num_tokens` tokens.
@@ -127,15 +127,15 @@ class DecodeScheduler:
         name = request.request_id
         wanted = self._waiting.pop(name)
         self._unclaimed.pop(name, None)
-        ticket = wanted.ticket
+        key = wanted.key
         found = wanted.sources.done() and not wanted.sources.exception()
-        if not num_tokens and found and ticket.num_tokens and ticket.tag:
-            load = Load(None, ticket, tables, ticket.num_tokens, wanted.sources.result())
+        if not num_tokens and found and key.num_tokens and key.tag:
+            load = Load(None, key, tables, key.num_tokens, wanted.sources.result())
             self._step.loads.append(load)
             self._forget(wanted)
         elif not num_tokens:
             self._decline(wanted)
-        elif not found or wanted.skip + num_tokens != ticket.num_tokens:
+        elif not found or wanted.skip + num_tokens != key.num_tokens:
             why = wanted.sources.exception() or "vLLM wants only a part of it"
             log.warning("request %s gets no cache: %s", printable(name), why)
             self._step.failed.append(name)
@@ -143,9 +143,9 @@ class DecodeScheduler:
         else:
             wanted.patient_until = self._clock() + PATIENCE_SECONDS
             self._loading[name] = wanted
-            self._first_samples.setdefault(ticket.prompt, request)
+            self._first_samples.setdefault(key.prompt, request)
             sources = wanted.sources.result()
-            self._step.loads.append(Load(name, ticket, tables, wanted.skip, sources))
+            self._step.loads.append(Load(name, key, tables, wanted.skip, sources))
 
     def update(self, report: Report, ended: Iterable[str]) -> None:
         """Take what the workers say. The loads in `ended` have ended at all, well or not."""
@@ -188,24 +188,24 @@ class DecodeScheduler:
         self._arrived = list(filter(is_loading, self._arrived))
         for name in [name for name, wanted in self._unclaimed.items() if wanted.sources.done()]:
             wanted = self._unclaimed.pop(name)
-            if wanted.ticket.num_tokens and not wanted.sources.exception():
-                step.claims.append(Claim(name, wanted.ticket, wanted.sources.result()))
+            if wanted.key.num_tokens and not wanted.sources.exception():
+                step.claims.append(Claim(name, wanted.key, wanted.sources.result()))
         # Prefill may be waiting for blocks too, which a request in our own queue would free.
         now = self._clock()
         for wanted in self._loading.values() if short else ():
             if now >= wanted.patient_until:
                 wanted.patient_until = now + PATIENCE_SECONDS
-                step.postponed.append(wanted.ticket)
+                step.postponed.append(wanted.key)
         unwanted, self._unwanted = self._unwanted, []
         for wanted in unwanted:
             if not wanted.sources.done():
                 self._unwanted.append(wanted)
             elif not wanted.sources.exception():
-                step.declined.append((wanted.ticket, wanted.sources.result()))
+                step.declined.append((wanted.key, wanted.sources.result()))
 
     def _follows(self, wanted: _Wanted) -> bool:
         """Whether another sample is loading this prompt, which will then be in the prefix cache."""
-        first = self._first_samples.get(wanted.ticket.prompt)
+        first = self._first_samples.get(wanted.key.prompt)
         return self._shares_prefixes and first is not None and is_loading(first)
 
     def _load_ended(self, wanted: _Wanted) -> None:
@@ -230,4 +230,4 @@ class DecodeScheduler:
         self._unwanted.append(wanted)
 
     def _forget(self, wanted: _Wanted) -> None:
-        self._names.discard(wanted.ticket.name)
+        self._names.discard(wanted.key.name)

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from kvxfer import Transfer
 from kvxfer.integrations.vllm.ends import DecodeEnd, Renewals, content_tag
 from kvxfer.integrations.vllm.layout import Layout
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Claim, Load, Report, Step
 
@@ -21,7 +21,7 @@ _MISSES = ("limit", "duplicate")
 class DecodeWorker:
     """Call it from the thread, and on the stream, that runs the model.
 
-    adapters: gives the digest of a ticket's adapter.
+    adapters: gives the digest of a key's adapter.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class DecodeWorker:
     ) -> None:
         self._layout, self._settings, self._registry = layout, settings, registry
         self._adapters = adapters
-        # These are by the tickets' names.
+        # These are by the keys' names.
         self._claims = Renewals[Claim](settings.timeout)
         self._postponed: dict[str, Claim] = {}
         self._loads: dict[str, tuple[Load, Transfer]] = {}
@@ -64,47 +64,47 @@ class DecodeWorker:
     def begin(self, step: Step) -> None:
         self._failed.update(step.failed)
         for load in step.loads:
-            self._forget_claim(load.ticket)
+            self._forget_claim(load.key)
             self._expect(load)
-        for ticket in step.postponed:
-            self._postpone(ticket)
-        for ticket, sources in step.declined:
-            self._decline(ticket, sources)
+        for key in step.postponed:
+            self._postpone(key)
+        for key, sources in step.declined:
+            self._decline(key, sources)
         for claim in step.claims:
-            self._claims.add(claim.ticket.name, claim)
-        for _, ticket, sources in (*step.claims, *self._claims.due()):
-            self._receiver.claim(self._current_id(ticket), sources, self._settings.timeout)
+            self._claims.add(claim.key.name, claim)
+        for _, key, sources in (*step.claims, *self._claims.due()):
+            self._receiver.claim(self._current_id(key), sources, self._settings.timeout)
 
     def finished(self) -> tuple[set[str], set[str]]:
         """Return the requests whose loads have ended, each once, and those of them that failed."""
         self._receiver.finished()
         for load, transfer in [entry for entry in self._loads.values() if entry[1].done]:
-            del self._loads[load.ticket.name]
+            del self._loads[load.key.name]
             self._settle(load, transfer)
         ended, failed, self._ended, self._failed = self._ended, self._failed, set(), set()
         return ended | failed, failed
 
     def report(self) -> Report:
         for name, claim in list(self._postponed.items()):
-            if not self._receiver.unoffered(self._current_id(claim.ticket)):
+            if not self._receiver.unoffered(self._current_id(claim.key)):
                 del self._postponed[name]
                 self._report.offered.append(claim.request)
         report, self._report = self._report, Report()
         return report
 
     def _settle(self, load: Load, transfer: Transfer) -> None:
-        ticket, error = load.ticket, transfer.error
-        wanted = ticket.name not in self._declined
-        self._declined.discard(ticket.name)
+        key, error = load.key, transfer.error
+        wanted = key.name not in self._declined
+        self._declined.discard(key.name)
         exact = transfer.id in self._receiver.exact_windows
         self._receiver.exact_windows.discard(transfer.id)
-        if wanted and transfer.id != self._current_id(ticket):
+        if wanted and transfer.id != self._current_id(key):
             self._expect(load)  # prefill was preempted, or rejects this too
         elif load.request is None:
             return
         elif not error:
             self._ended.add(load.request)
-            partial = self._layout.partial_blocks(ticket.num_tokens, load.skip, exact)
+            partial = self._layout.partial_blocks(key.num_tokens, load.skip, exact)
             self._report.partial += [(load.request, *block) for block in partial]
         elif error.reason in _MISSES:
             self._miss(load, error)
@@ -113,60 +113,60 @@ class DecodeWorker:
                 log.warning("%s did not arrive: %s", transfer.id, error)
             self._failed.add(load.request)
 
-    def _current_id(self, ticket: Ticket) -> str:
-        error = self._receiver.failure(ticket.first_id)
-        return ticket.second_id if error and error.reason == "cancelled" else ticket.first_id
+    def _current_id(self, key: TransferKey) -> str:
+        error = self._receiver.failure(key.first_id)
+        return key.second_id if error and error.reason == "cancelled" else key.first_id
 
     def _expect(self, load: Load) -> None:
-        ticket, id = load.ticket, self._current_id(load.ticket)
-        if ticket.name in self._loads or self._receiver.used(id):
+        key, id = load.key, self._current_id(load.key)
+        if key.name in self._loads or self._receiver.used(id):
             self._miss(load, "its id was used before")
             return
         try:
             transfer = self._receiver.expect(
                 id,
-                self._layout.blocks(load.tables, ticket.num_tokens),
-                ticket.num_tokens,
+                self._layout.blocks(load.tables, key.num_tokens),
+                key.num_tokens,
                 skip_tokens=load.skip,
                 timeout=self._settings.timeout,
-                tag=content_tag(ticket, self._layout, self._adapters),
+                tag=content_tag(key, self._layout, self._adapters),
                 source=load.sources,
             )
         except ValueError as error:
-            log.warning("cannot load %s: %s", ticket.name, error)
-            self._decline(ticket, load.sources)
+            log.warning("cannot load %s: %s", key.name, error)
+            self._decline(key, load.sources)
             if load.request is not None:
                 self._failed.add(load.request)
         else:
-            self._loads[ticket.name] = load, transfer
+            self._loads[key.name] = load, transfer
 
     def _miss(self, load: Load, why: object) -> None:
         if load.request is not None:
-            log.warning("decode computes %s itself: %s", load.ticket.name, why)
+            log.warning("decode computes %s itself: %s", load.key.name, why)
             self._ended.add(load.request)
             self._report.missed.append(load.request)
 
-    def _postpone(self, ticket: Ticket) -> None:
-        load, transfer = self._loads.get(ticket.name, (None, None))
+    def _postpone(self, key: TransferKey) -> None:
+        load, transfer = self._loads.get(key.name, (None, None))
         if load and load.request and transfer and self._receiver.postpone(transfer):
-            del self._loads[ticket.name]
-            self._postponed[ticket.name] = claim = Claim(load.request, ticket, load.sources)
-            self._claims.add(ticket.name, claim)
+            del self._loads[key.name]
+            self._postponed[key.name] = claim = Claim(load.request, key, load.sources)
+            self._claims.add(key.name, claim)
             self._ended.add(load.request)
             self._report.postponed.append(load.request)
 
-    def _decline(self, ticket: Ticket, sources: Sequence[str]) -> None:
-        self._forget_claim(ticket)
-        _, transfer = self._loads.get(ticket.name, (None, None))
-        for id in (ticket.first_id, ticket.second_id):
+    def _decline(self, key: TransferKey, sources: Sequence[str]) -> None:
+        self._forget_claim(key)
+        _, transfer = self._loads.get(key.name, (None, None))
+        for id in (key.first_id, key.second_id):
             if transfer is not None and transfer.id == id:
-                self._declined.add(ticket.name)
+                self._declined.add(key.name)
                 transfer.cancel()
             else:
                 # A prefill rank that owes us nothing ignores a refusal, but is done once asked.
                 self._receiver.claim(id, sources, self._settings.timeout)
                 self._receiver.reject(id, "decode does not want it", source=sources)
 
-    def _forget_claim(self, ticket: Ticket) -> None:
-        self._claims.remove(ticket.name)
-        self._postponed.pop(ticket.name, None)
+    def _forget_claim(self, key: TransferKey) -> None:
+        self._claims.remove(key.name)
+        self._postponed.pop(key.name, None)

@@ -10,18 +10,18 @@ from kvxfer.api.sender import Sender
 from kvxfer.endpoint.transfer import Transfer
 from kvxfer.errors import TransferError
 from kvxfer.integrations.vllm.layout import Layout
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.protocol.contents import ContentTag
 from kvxfer.protocol.receiving import Receive
 
 T = TypeVar("T")
 
 
-def content_tag(ticket: Ticket, layout: Layout, adapters: Callable[[Any], str]) -> ContentTag:
-    """A ticket's contents, with those that only a worker knows."""
-    adapter = "none" if ticket.adapter is None else adapters(ticket.adapter)
+def content_tag(key: TransferKey, layout: Layout, adapters: Callable[[Any], str]) -> ContentTag:
+    """A key's contents, with those that only a worker knows."""
+    adapter = "none" if key.adapter is None else adapters(key.adapter)
     known = {"layers": {"name": layout.names_digest}, "adapter": {"content": adapter}}
-    return ContentTag(ticket.tag, {**ticket.contents, **known})
+    return ContentTag(key.tag, {**key.contents, **known})
 
 
 class PrefillEnd(Sender):
@@ -36,7 +36,7 @@ class PrefillEnd(Sender):
         """Whether a decode wants it, or may: an older one asks only once it has the blocks."""
         with self._reactor:
             send = self._attempt_of(transfer)
-            older = any(peer.route and not peer.route.by_content for peer in self._home.peers)
+            older = any(peer.layout and not peer.layout.by_content for peer in self._home.peers)
             return bool(send and (send.legs or older))
 
     def failure(self, id: str) -> TransferError | None:
@@ -85,9 +85,9 @@ class DecodeEnd(Receiver):
             return False
 
     def _ended(self, attempt: Receive) -> None:
-        routes = (peer.route for peer in attempt.legs if peer.route)
-        shares = (share for route in routes for share in route.shares)
-        if not attempt.error and any(s.dst.window and not s.whole_blocks for s in shares):
+        routes = (peer.layout for peer in attempt.legs if peer.layout)
+        overlaps = (overlap for layout in routes for overlap in layout.overlaps)
+        if not attempt.error and any(s.dst.window and not s.whole_blocks for s in overlaps):
             self.exact_windows.add(attempt.id)
         super()._ended(attempt)
 

@@ -21,7 +21,7 @@ _COMPLETION = re.compile(r"(?:\d+_)?cmpl-(.*?)-(\d+)(?:-[0-9a-f]{8})?")
 _OTHER = re.compile(r"(?:\d+_)?(?:chatcmpl-|generate-tokens-)?(.*?)(?:-[0-9a-f]{8})?", re.DOTALL)
 
 
-class Ticket(NamedTuple):
+class TransferKey(NamedTuple):
     """What prefill and decode each work out from a request, and must agree on."""
 
     name: str
@@ -48,9 +48,9 @@ class Ticket(NamedTuple):
         return self.name.rpartition(".")[0]
 
     @property
-    def whole_request(self) -> "Ticket":
+    def whole_request(self) -> "TransferKey":
         """Never sent. Declining it declines every prompt and sample of the HTTP request."""
-        return Ticket(f"{self.name.partition('/')[0]}/all", 0)
+        return TransferKey(f"{self.name.partition('/')[0]}/all", 0)
 
 
 class Prefill(NamedTuple):
@@ -99,11 +99,11 @@ def wanted_transfer_id(request: Any) -> str:
     return transfer_id_of(header)
 
 
-def read_ticket(request: Any, transfer_id: str) -> Ticket:
+def read_key(request: Any, transfer_id: str) -> TransferKey:
     """All but the prompt's last token move: decode computes that one, to sample from it."""
     prompt, sample = _COMPLETION.fullmatch(request.request_id), _SAMPLE.match(request.request_id)
     index = f"{prompt[2][:8] if prompt else 0}.{sample[1][:8] if sample else 0}"
-    return Ticket(
+    return TransferKey(
         f"{transfer_id}/{index}", request.num_prompt_tokens - 1, adapter=request.lora_request
     )
 

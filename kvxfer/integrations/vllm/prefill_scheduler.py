@@ -10,7 +10,7 @@ from typing import Any
 from kvxfer.errors import printable
 from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.held import HeldCaches
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prompts import Prompt
 from kvxfer.integrations.vllm.step import Chunk, Report, Step, Tables
 from kvxfer.protocol.contents import Contents
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class _Send:
     request: Any
     transfer_id: str
-    ticket: Ticket
+    key: TransferKey
     prompt: Future[Prompt]
     upto: int = 0
     second: bool = False
@@ -52,7 +52,7 @@ class PrefillScheduler:
         self._hold_last = hold_last
         self._sends: dict[str, _Send] = {}
         self._names: set[str] = set()
-        # For each header: how often it has come before, and the tickets of its latest coming.
+        # For each header: how often it has come before, and the keys of its latest coming.
         self._headers: OrderedDict[str, tuple[int, list[str]]] = OrderedDict()
         self._step = Step()
 
@@ -61,18 +61,18 @@ class PrefillScheduler:
         name = request.request_id
         try:
             transfer_id = params.given_transfer_id(request) or self._own_transfer_id(request)
-            ticket = params.read_ticket(request, transfer_id)
-            if ticket.name in self._names:
-                raise ValueError(f"the transfer_id of {ticket.name} is in use")
+            key = params.read_key(request, transfer_id)
+            if key.name in self._names:
+                raise ValueError(f"the transfer_id of {key.name} is in use")
         except ValueError as error:
             log.warning("request %s sends no cache: %s", printable(name), error)
             return False
-        self._sends[name] = send = _Send(request, transfer_id, ticket, self._describe(request))
-        self._names.add(ticket.name)
-        if not ticket.num_tokens or request.skip_reading_external_kv:
+        self._sends[name] = send = _Send(request, transfer_id, key, self._describe(request))
+        self._names.add(key.name)
+        if not key.num_tokens or request.skip_reading_external_kv:
             self._withdraw(send)  # decode computes such a prompt itself
         else:
-            self._step.arrived.append((name, ticket))
+            self._step.arrived.append((name, key))
         return not send.withdrawn
 
     def admit(self, request: Any, model: Contents | None) -> bool:
@@ -81,7 +81,7 @@ class PrefillScheduler:
             return True
         if model is None or not send.prompt.done():
             return False
-        send.ticket = send.prompt.result().complete(send.ticket, model)
+        send.key = send.prompt.result().complete(send.key, model)
         return True
 
     def model_changed(self, concerns: Callable[[Any], bool]) -> None:
@@ -104,14 +104,14 @@ class PrefillScheduler:
         name = request.request_id
         if (send := self._sends.pop(name, None)) is None:
             return False
-        ticket = send.ticket
-        self._names.remove(ticket.name)
-        if send.withdrawn or not completed or request.num_computed_tokens < ticket.num_tokens:
+        key = send.key
+        self._names.remove(key.name)
+        if send.withdrawn or not completed or request.num_computed_tokens < key.num_tokens:
             self._withdraw(send)
             if not send.upto:
                 return False
-        elif send.upto < ticket.num_tokens:
-            chunk = Chunk(name, ticket, tables, ticket.num_tokens, send.second, computed=True)
+        elif send.upto < key.num_tokens:
+            chunk = Chunk(name, key, tables, key.num_tokens, send.second, computed=True)
             self._step.chunks.append(chunk)
         self._step.held.append(name)
         self._held.add(name, sum(len(table) - table.count(0) for table in tables))
@@ -147,7 +147,7 @@ class PrefillScheduler:
             upto = self._sendable(send, send.request.num_computed_tokens + count)
             if upto > send.upto:
                 send.upto = upto
-                step.chunks.append(Chunk(name, send.ticket, tables(name), upto))
+                step.chunks.append(Chunk(name, send.key, tables(name), upto))
         return step
 
     def _own_transfer_id(self, request: Any) -> str:
@@ -156,7 +156,7 @@ class PrefillScheduler:
         Only routers that pass a client's header on allow that, and those relay our answer.
         """
         transfer_id = params.transfer_id_of(params.header_of(request))
-        name = params.read_ticket(request, transfer_id).name
+        name = params.read_key(request, transfer_id).name
         repeats, names = self._headers.pop(transfer_id, (0, []))
         if name in names:
             repeats, names = repeats + 1, []
@@ -168,10 +168,10 @@ class PrefillScheduler:
     def _withdraw(self, send: _Send) -> None:
         if not send.withdrawn:
             send.withdrawn = True
-            self._step.withdrawn.append((send.request.request_id, send.ticket))
+            self._step.withdrawn.append((send.request.request_id, send.key))
 
     def _sendable(self, send: _Send, computed: int) -> int:
-        total = send.ticket.num_tokens
+        total = send.key.num_tokens
         if computed >= send.request.num_prompt_tokens and not self._hold_last:
             return total
         # Only whole blocks, which no later step writes.

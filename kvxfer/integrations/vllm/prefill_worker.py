@@ -12,7 +12,7 @@ from kvxfer import Transfer, TransferError
 from kvxfer.control.address import format_address, parse_address
 from kvxfer.integrations.vllm.ends import PrefillEnd, Renewals, content_tag
 from kvxfer.integrations.vllm.layout import Layout
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Report, Step
 
@@ -23,7 +23,7 @@ _LOOK_SECONDS = 0.25  # most caches leave sooner, and the scheduler need not hea
 class PrefillWorker:
     """Call it from the thread, and on the stream, that runs the model.
 
-    adapters: gives the digest of a ticket's adapter.
+    adapters: gives the digest of a key's adapter.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class PrefillWorker:
         self._port, self._adapters = port, adapters
         # None stands for a send that was refused.
         self._sends: dict[str, tuple[Chunk, Transfer | None]] = {}
-        self._unfinished = Renewals[Ticket](settings.timeout)
+        self._unfinished = Renewals[TransferKey](settings.timeout)
         self._held: set[str] = set()
         self._unclaimed: set[str] = set()
         self._look_at = 0.0
@@ -74,23 +74,23 @@ class PrefillWorker:
                 continue
             if transfer is None or not _interrupt(transfer):
                 # It ended by itself, so decode is not going to ask again.
-                self._sender.reject(chunk.ticket.second_id, "the first attempt had ended")
+                self._sender.reject(chunk.key.second_id, "the first attempt had ended")
 
     def begin(self, step: Step) -> None:
         """Start a step's sends, before its forward pass."""
         self.end()
-        for request, ticket in step.arrived:
-            self._unfinished.add(request, ticket)
-        for ticket in self._unfinished.due():
-            for id in (ticket.first_id, ticket.second_id):
+        for request, key in step.arrived:
+            self._unfinished.add(request, key)
+        for key in self._unfinished.due():
+            for id in (key.first_id, key.second_id):
                 self._sender.keep(id, self._settings.timeout)
-        for request, ticket in step.withdrawn:
+        for request, key in step.withdrawn:
             self._unfinished.remove(request)
             _, transfer = self._sends.get(request, (None, None))
             why = "prefill aborted the request, or has nothing for it"
-            self._sender.reject(ticket.second_id, why)
+            self._sender.reject(key.second_id, why)
             if transfer is None:
-                self._sender.reject(ticket.first_id, why)
+                self._sender.reject(key.first_id, why)
             else:
                 transfer.cancel()
         computed: list[Transfer] = []
@@ -142,7 +142,7 @@ class PrefillWorker:
             self._look_at = time.monotonic() + _LOOK_SECONDS
             for request in self._unclaimed:
                 chunk, transfer = self._sends.get(request, (None, None))
-                if chunk and self._sender.failure(chunk.ticket.whole_request.first_id):
+                if chunk and self._sender.failure(chunk.key.whole_request.first_id):
                     report.refused.append(request)
                 elif transfer and self._sender.claimed(transfer):
                     report.claimed.append(request)
@@ -150,25 +150,25 @@ class PrefillWorker:
         return report
 
     def _send(self, chunk: Chunk) -> Transfer | None:
-        ticket, timeout = chunk.ticket, self._settings.timeout
-        blocks = self._layout.blocks(chunk.tables, ticket.num_tokens)
+        key, timeout = chunk.key, self._settings.timeout
+        blocks = self._layout.blocks(chunk.tables, key.num_tokens)
         earlier, transfer = self._sends.get(chunk.request, (None, None))
         try:
             if earlier is None:
                 transfer = self._sender.send(
-                    ticket.second_id if chunk.second else ticket.first_id,
+                    key.second_id if chunk.second else key.first_id,
                     blocks=blocks,
-                    num_tokens=ticket.num_tokens,
+                    num_tokens=key.num_tokens,
                     timeout=timeout,
-                    tag=content_tag(ticket, self._layout, self._adapters),
+                    tag=content_tag(key, self._layout, self._adapters),
                     upto=chunk.upto,
                 )
             elif transfer is not None:
                 transfer.extend(blocks=blocks, upto=chunk.upto)
         except ValueError as error:
-            log.warning("cannot send %s: %s", ticket.name, error)
+            log.warning("cannot send %s: %s", key.name, error)
             if transfer is not None:
-                self._sender.reject(ticket.second_id, str(error))
+                self._sender.reject(key.second_id, str(error))
                 _interrupt(transfer)
             transfer = None
         self._sends[chunk.request] = chunk, transfer

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
 from kvxfer.integrations.vllm.digests import digest
-from kvxfer.integrations.vllm.params import Ticket, asks
+from kvxfer.integrations.vllm.params import TransferKey, asks
 from kvxfer.protocol.contents import Contents
 
 
@@ -20,8 +20,8 @@ class Prompt(NamedTuple):
     def media(self) -> str | None:
         return self.contents["media"].get("data")
 
-    def complete(self, ticket: Ticket, model: Contents) -> Ticket:
-        return ticket._replace(tag=self.tag, contents={**model, **self.contents})
+    def complete(self, key: TransferKey, model: Contents) -> TransferKey:
+        return key._replace(tag=self.tag, contents={**model, **self.contents})
 
 
 class Prompts:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 
 Tables = Sequence[Sequence[int]]
 """A request's block ids, for each of vLLM's cache groups."""
@@ -14,7 +14,7 @@ class Chunk(NamedTuple):
     """Prefill: send a request's tokens up to `upto`."""
 
     request: str
-    ticket: Ticket
+    key: TransferKey
     tables: Tables
     upto: int
     second: bool = False
@@ -28,7 +28,7 @@ class Load(NamedTuple):
 
     request: str | None
     """None if the request does not wait, and this only lets prefill free its blocks."""
-    ticket: Ticket
+    key: TransferKey
     tables: Tables
     skip: int
     sources: Sequence[str]
@@ -38,18 +38,18 @@ class Claim(NamedTuple):
     """Decode: a request has no blocks yet, and prefill is to keep its cache."""
 
     request: str
-    ticket: Ticket
+    key: TransferKey
     sources: Sequence[str]
 
 
 @dataclass
 class Step:
     # Prefill. Requests are named by vLLM's ids.
-    arrived: list[tuple[str, Ticket]] = field(default_factory=list)
+    arrived: list[tuple[str, TransferKey]] = field(default_factory=list)
     """New requests, for which decode is to keep waiting."""
     preempted: list[str] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    withdrawn: list[tuple[str, Ticket]] = field(default_factory=list)
+    withdrawn: list[tuple[str, TransferKey]] = field(default_factory=list)
     """Requests whose cache will not be sent after all."""
     held: list[str] = field(default_factory=list)
     """Finished requests, whose blocks vLLM keeps until each worker reports them."""
@@ -58,11 +58,11 @@ class Step:
     # Decode.
     claims: list[Claim] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
-    postponed: list[Ticket] = field(default_factory=list)
+    postponed: list[TransferKey] = field(default_factory=list)
     """Loads that are to give their blocks back, if prefill has not begun on them."""
     failed: list[str] = field(default_factory=list)
     """Requests that wait for a load which cannot start."""
-    declined: list[tuple[Ticket, Sequence[str]]] = field(default_factory=list)
+    declined: list[tuple[TransferKey, Sequence[str]]] = field(default_factory=list)
     """Caches that are no longer wanted, and their sources."""
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvxfer.errors import SetupError, printable
 from kvxfer.native import _core
-from kvxfer.transport.base import Channel, Local, Talk, Transport, Unusable
+from kvxfer.transport.base import Channel, Resources, Talk, Transport, Unusable
 from kvxfer.transport.rdma import gids, gpu, tuning
 from kvxfer.transport.rdma.cards import Card, Span, check_cover
 from kvxfer.transport.rdma.library import pyverbs
@@ -25,7 +25,7 @@ log = logging.getLogger("kvxfer.rdma")
 class Rdma(Transport):
     name = "rdma"
 
-    def __init__(self, local: Local) -> None:
+    def __init__(self, local: Resources) -> None:
         super().__init__(local)
         memory, network = local.memory, local.network
         bus_id = None if memory.gpu is None else gpu.bus_id(memory.gpu)
@@ -124,7 +124,7 @@ class Rdma(Transport):
         self, channel: Channel, lanes: Sequence[Candidate], staged: bool, peer: dict[str, Any]
     ) -> None:
         addresses = [checks.integer("an address", each, 0, 2**63) for each in peer["addresses"]]
-        sizes = () if staged else channel.route.dst.region_sizes
+        sizes = () if staged else channel.layout.dst.region_sizes
         regions = list(zip(addresses, sizes, strict=True))
         native = tuning.build(channel, None if staged else addresses, staged=staged)
         for lane, target in zip(lanes, peer["lanes"], strict=True):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvxfer.integrations.vllm import params
-from kvxfer.integrations.vllm.params import read_prefill, read_ticket, wanted_transfer_id
+from kvxfer.integrations.vllm.params import read_key, read_prefill, wanted_transfer_id
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.protocol.contents import difference
 from tests.integrations.vllm.helpers import describe, request
@@ -79,7 +79,7 @@ def test_both_engines_derive_one_transfer_id_from_the_routers_header(form, heade
 def test_both_engines_give_each_prompt_and_sample_the_same_name_of_its_own():
     def names(base, suffix):
         ids = [f"{s}cmpl-{base}-{p}-{suffix}" for s in ("0_", "1_") for p in (0, 1)]
-        return [read_ticket(request(id), "x").name for id in ids]
+        return [read_key(request(id), "x").name for id in ids]
 
     assert names("a-12", "12345678") == names("b", "deadbeef")
     assert len(set(names("b", "deadbeef"))) == 4

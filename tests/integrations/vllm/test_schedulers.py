@@ -150,8 +150,8 @@ def test_decode_loads_what_it_lacks_once_prefill_is_found_and_only_once(decode):
     assert scheduler.match(req, 32, MODEL) == 67
     scheduler.start(req, TABLES, 67)
     (load,) = plan(scheduler).loads
-    assert (load.request, load.skip, load.ticket.num_tokens) == ("r", 32, 99)
-    assert load.ticket.contents.keys() == {"weights", "prompt", "media"}
+    assert (load.request, load.skip, load.key.num_tokens) == ("r", 32, 99)
+    assert load.key.contents.keys() == {"weights", "prompt", "media"}
     scheduler.update(Report(), ["r"])
     assert scheduler.match(req, 0, MODEL) == 0
     scheduler.finish("r")

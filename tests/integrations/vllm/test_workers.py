@@ -14,7 +14,7 @@ from kvxfer.bench import vllm_worker
 from kvxfer.bench.vllm_worker import paged_cache
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.layout import Format, Layout
-from kvxfer.integrations.vllm.params import Ticket
+from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Claim, Load, Step
@@ -23,7 +23,7 @@ from tests.harness.ends import until
 ORDERS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 LAYERS, TOKENS, HEADS, WIDTH, BLOCKS = 3, 70, 4, 8, 24
 POISON = -1.0
-TICKET = Ticket("xfer/0.0", TOKENS, b"tag")
+KEY = TransferKey("xfer/0.0", TOKENS, b"tag")
 NAMES = [f"model.layers.{layer}.attn" for layer in (2, 9, 10)]
 TRUTH = torch.rand(LAYERS, HEADS, 128, WIDTH)
 SETTINGS = Settings(timeout=20)
@@ -68,7 +68,7 @@ class Rank:
         return torch.equal(self.pool, expected)
 
     def chunk(self, upto=TOKENS, **fields):
-        return Chunk("p", TICKET, [self.table[: -(-upto // self.block)]], upto, **fields)
+        return Chunk("p", KEY, [self.table[: -(-upto // self.block)]], upto, **fields)
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def start():
 def pair(start):
     source, target = Rank(), Rank()
     prefill, decode = start(PrefillWorker, source.layout), start(DecodeWorker, target.layout)
-    return source, prefill, target, decode, Load("d", TICKET, [target.table], 0, [prefill.address])
+    return source, prefill, target, decode, Load("d", KEY, [target.table], 0, [prefill.address])
 
 
 def forward(worker, **step):
@@ -115,7 +115,7 @@ def move(start, sources, targets, skip=0, uptos=(32, 64, TOKENS)):
     decodes = [start(DecodeWorker, target.layout) for target in targets]
     addresses = [prefill.address for prefill in prefills]
     for target, decode in zip(targets, decodes, strict=True):
-        decode.begin(Step(loads=[Load("d", TICKET, [target.table], skip, addresses)]))
+        decode.begin(Step(loads=[Load("d", KEY, [target.table], skip, addresses)]))
     for low, upto in itertools.pairwise((0, *uptos)):
         for source, prefill in zip(sources, prefills, strict=True):
             source.compute(range(low, upto))
@@ -203,7 +203,7 @@ def test_a_windows_first_block_is_whole_or_reported(start, ours, theirs, split, 
     prefill, decode = start(PrefillWorker, source.layout), start(DecodeWorker, target.layout)
     source.compute()
     forward(prefill, chunks=[source.chunk()])
-    decode.begin(Step(loads=[Load("d", TICKET, [target.table], 0, [prefill.address])]))
+    decode.begin(Step(loads=[Load("d", KEY, [target.table], 0, [prefill.address])]))
     assert poll(decode) == ARRIVED and decode.report().partial == partial
     assert target.holds_exactly(range(first, TOKENS))
 
@@ -216,25 +216,25 @@ def test_a_refusal_frees_every_prefill_rank_at_once_even_those_that_owe_nothing(
     decode, addresses = start(DecodeWorker, target.layout), [p.address for p in prefills]
     for source, prefill in zip(sources, prefills, strict=True):
         forward(prefill, chunks=[source.chunk()], held=["p"])
-    ticket = TICKET._replace(contents={"weights": {"memory": "2"}} if "contents" in how else {})
+    key = KEY._replace(contents={"weights": {"memory": "2"}} if "contents" in how else {})
     table = [0] * len(target.table) if how == "null block" else target.table
     if how == "declined":
-        decode.begin(Step(declined=[(ticket, addresses)]))
+        decode.begin(Step(declined=[(key, addresses)]))
     else:
-        decode.begin(Step(loads=[Load("d", ticket, [table], 0, addresses)]))
+        decode.begin(Step(loads=[Load("d", key, [table], 0, addresses)]))
         assert poll(decode) == FAILED
     assert list(map(poll, prefills)) == [{"p"}] * 4 and target.holds_exactly([])
 
 
 def test_a_load_can_be_postponed_only_until_it_is_offered_and_then_arrives_elsewhere(pair):
     source, prefill, target, decode, load = pair
-    decode.begin(Step(loads=[load], postponed=[TICKET]))
+    decode.begin(Step(loads=[load], postponed=[KEY]))
     assert poll(decode) == ARRIVED and decode.report().postponed == ["d"]
     source.compute()
     forward(prefill, chunks=[source.chunk(32)])
     assert until(lambda: decode.report().offered) == ["d"] and target.holds_exactly([])
     target.table.reverse()
-    decode.begin(Step(loads=[load], postponed=[TICKET]))
+    decode.begin(Step(loads=[load], postponed=[KEY]))
     forward(prefill, chunks=[source.chunk()])
     assert poll(decode) == ARRIVED and not decode.report()
     assert target.holds_exactly(range(TOKENS))
@@ -244,7 +244,7 @@ def test_a_claim_is_reported_and_a_cache_evicted_after_it_is_a_miss(pair):
     source, prefill, target, decode, load = pair
     forward(prefill, chunks=[source.chunk()], held=["p"])
     assert not prefill.report()
-    decode.begin(Step(claims=[Claim("d", TICKET, load.sources)]))
+    decode.begin(Step(claims=[Claim("d", KEY, load.sources)]))
     assert until(lambda: prefill.report().claimed) == ["p"]
     forward(prefill, evicted=["p"])
     assert poll(prefill) == {"p"}
@@ -267,7 +267,7 @@ def test_a_claim_ends_with_its_decode(start):
     prefill = start(PrefillWorker, source.layout, Settings(timeout=3600))
     decode = start(DecodeWorker, Rank().layout)
     forward(prefill, chunks=[source.chunk()], held=["p"])
-    decode.begin(Step(claims=[Claim("d", TICKET, [prefill.address])]))
+    decode.begin(Step(claims=[Claim("d", KEY, [prefill.address])]))
     until(lambda: prefill.report().claimed)
     decode.close()
     assert poll(prefill) == {"p"}
@@ -297,9 +297,9 @@ def test_groups_that_overlay_one_pool_each_move_their_own_blocks(start):
     prefill, decode = start(PrefillWorker, lay_out(ours)), start(DecodeWorker, lay_out(theirs))
     sent = [[1, 2, 3, 4, 5], [0, 0, 0, 6, 7], [0, 0, 0, 8, 9, 10], [11, 12]]
     wanted = [[23, 21, 19, 17, 15], [0, 0, 0, 13, 11], [0, 0, 0, 0, 9, 7], [5, 3]]
-    decode.begin(Step(loads=[Load("d", TICKET, wanted, 0, [prefill.address])]))
-    forward(prefill, chunks=[Chunk("p", TICKET, [[1, 2], [14, 15], [0, 16], [11]], 32)])
-    forward(prefill, chunks=[Chunk("p", TICKET, sent, TOKENS)])
+    decode.begin(Step(loads=[Load("d", KEY, wanted, 0, [prefill.address])]))
+    forward(prefill, chunks=[Chunk("p", KEY, [[1, 2], [14, 15], [0, 16], [11]], 32)])
+    forward(prefill, chunks=[Chunk("p", KEY, sent, TOKENS)])
     assert poll(decode) == ARRIVED
 
     expected[[23, 21, 19, 17, 15, 5, 3]] = ours[[1, 2, 3, 4, 5, 11, 12]]
@@ -346,7 +346,7 @@ def test_an_abort_at_prefill_fails_the_load_at_once(pair, after):
         forward(prefill, chunks=[source.chunk(32)])
     if after == "a preemption":
         forward(prefill, preempted=["p"])
-    forward(prefill, withdrawn=[("p", TICKET)], held=["p"])
+    forward(prefill, withdrawn=[("p", KEY)], held=["p"])
     assert poll(decode) == FAILED and poll(prefill) == {"p"}
 
 
@@ -354,7 +354,7 @@ def test_an_abort_at_prefill_fails_the_load_at_once(pair, after):
 @pytest.mark.parametrize("loading", [False, True])
 def test_an_abort_at_decode_frees_prefill_at_once(pair, loading, second):
     source, prefill, _, decode, load = pair
-    decode.begin(Step(loads=[load] * loading, declined=[(TICKET, load.sources)]))
+    decode.begin(Step(loads=[load] * loading, declined=[(KEY, load.sources)]))
     forward(prefill, chunks=[source.chunk(32, second=second)], held=["p"])
     assert poll(prefill) == {"p"}
     assert not loading or poll(decode) == FAILED
@@ -385,8 +385,8 @@ def test_workers_serve_again_at_the_same_address_after_sleep(pair):
     source, prefill, target, decode, load = pair
     prefill.close()
     decode.close()
-    forward(prefill, withdrawn=[("other", Ticket("other", 1, b""))])
-    decode.begin(Step(declined=[(Ticket("other", 1, b""), load.sources)]))
+    forward(prefill, withdrawn=[("other", TransferKey("other", 1, b""))])
+    decode.begin(Step(declined=[(TransferKey("other", 1, b""), load.sources)]))
     prefill.open()
     decode.open()
     source.compute()

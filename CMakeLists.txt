@@ -7,9 +7,10 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS kvxfer/native/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS kvxfer/native/*.cc)
 nanobind_add_module(_core NOMINSIZE ${sources})
 target_compile_features(_core PRIVATE cxx_std_17)
+target_include_directories(_core PRIVATE kvxfer/native)
 target_compile_options(_core PRIVATE -Wall -Wextra)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _core LIBRARY DESTINATION kvxfer/native)

@@ -15,7 +15,7 @@ from kvxfer.settings import Network
 from kvxfer.transport.base import Channel, Resources
 from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.transport.rdma import tuning
-from kvxfer.transport.rdma.cards import Span, merge_overlaps
+from kvxfer.transport.rdma.nic_info import Span, merge_overlaps
 
 MAILBOX_KEY = 0
 

@@ -7,8 +7,8 @@
 #include <thread>
 #include <unordered_map>
 
-#include "mover.h"
-#include "outbox.h"
+#include "copier.h"
+#include "event_queue.h"
 
 namespace kvxfer {
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "box.h"
+#include "strided_copy.h"
 
 namespace kvxfer {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "board.h"
+#include "progress_table.h"
 
 namespace kvxfer {
 

@@ -1,5 +1,5 @@
 // Copies and checksums the boxes of a Launch. Each warp takes one slice of one box.
-#include "box.h"
+#include "strided_copy.h"
 
 using namespace kvxfer;
 

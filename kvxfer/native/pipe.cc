@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "bell.h"
-#include "outbox.h"
+#include "doorbell.h"
+#include "event_queue.h"
 
 namespace kvxfer {
 namespace {

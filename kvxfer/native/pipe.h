@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "box.h"
+#include "strided_copy.h"
 
 namespace kvxfer {
 

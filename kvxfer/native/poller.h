@@ -6,7 +6,7 @@
 #include <poll.h>
 #include <sched.h>
 
-#include "bell.h"
+#include "doorbell.h"
 
 namespace kvxfer {
 

@@ -33,7 +33,7 @@ class Overlap(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """How one part of a layer lies on both sides; `native/box.h` has its twin."""
+    """How one part of a layer lies on both sides; `native/strided_copy.h` has its twin."""
 
     src: tuple[int, ...]
     dst: tuple[int, ...]

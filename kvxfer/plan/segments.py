@@ -48,7 +48,7 @@ def plan(
 ) -> bytes:
     """Return the segments that are whole once `upto` tokens are computed, but not at `after`.
 
-    Each is a `Segment` of native/box.h. A table is None on a side that this end need not know.
+    Each is a `Segment` of native/strided_copy.h. A table is None on a side that this end need not know.
     """
     a, b = overlap.src.block_size, overlap.dst.block_size
     low = max(tokens.start, after - min(after % a, after % b))

@@ -13,8 +13,8 @@ from kvxfer.errors import SetupError
 from kvxfer.native import _core
 from kvxfer.settings import Network
 from kvxfer.transport.rdma import gids
-from kvxfer.transport.rdma.cards import Card, Span
 from kvxfer.transport.rdma.library import pyverbs
+from kvxfer.transport.rdma.nic_info import Card, Span
 from kvxfer.transport.rdma.ports import Port
 from kvxfer.util import forks
 

@@ -11,8 +11,8 @@ from typing import Any
 from kvxfer.errors import SetupError, printable
 from kvxfer.native import _core
 from kvxfer.transport.base import Talk, Unusable
-from kvxfer.transport.rdma.cards import Card, Pair, Span, choose_pairs
 from kvxfer.transport.rdma.nic import PROBE_SECONDS, Endpoint, Nic
+from kvxfer.transport.rdma.nic_info import Card, Pair, Span, choose_pairs
 from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
 

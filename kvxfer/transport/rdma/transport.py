@@ -10,9 +10,9 @@ from kvxfer.errors import SetupError, printable
 from kvxfer.native import _core
 from kvxfer.transport.base import Channel, Resources, Talk, Transport, Unusable
 from kvxfer.transport.rdma import gids, gpu, tuning
-from kvxfer.transport.rdma.cards import Card, Span, check_cover
 from kvxfer.transport.rdma.library import pyverbs
 from kvxfer.transport.rdma.nic import Nic
+from kvxfer.transport.rdma.nic_info import Card, Span, check_cover
 from kvxfer.transport.rdma.pool import Pool
 from kvxfer.transport.rdma.ports import MAX_NICS, Port, choose_ports
 from kvxfer.transport.rdma.probe import Candidate, probe

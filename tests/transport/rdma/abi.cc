@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "verbs.h"
+#include "rdma/verbs.h"
 
 using namespace kvxfer::verbs;
 

@@ -6,7 +6,7 @@ import pytest
 
 from kvxfer import SetupError
 from kvxfer.transport.rdma import gids
-from kvxfer.transport.rdma.cards import Card, Span, check_cover, choose_pairs
+from kvxfer.transport.rdma.nic_info import Card, Span, check_cover, choose_pairs
 from kvxfer.transport.rdma.ports import choose_ports
 from tests.transport.rdma.fakes import V1, V2
 

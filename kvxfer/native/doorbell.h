@@ -10,7 +10,7 @@
 #include <atomic>
 #include <climits>
 
-#include "box.h"
+#include "strided_copy.h"
 
 namespace kvxfer {
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "board.h"
-#include "watcher.h"
+#include "progress_table.h"
+#include "stream_watcher.h"
 
 namespace kvxfer {
 

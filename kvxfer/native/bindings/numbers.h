@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "box.h"
+#include "strided_copy.h"
 
 namespace kvxfer {
 

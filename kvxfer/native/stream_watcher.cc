@@ -1,4 +1,4 @@
-#include "watcher.h"
+#include "stream_watcher.h"
 
 #include <pthread.h>
 #include <sys/prctl.h>

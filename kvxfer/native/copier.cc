@@ -1,4 +1,4 @@
-#include "mover.h"
+#include "copier.h"
 
 #include <algorithm>
 #include <cstring>

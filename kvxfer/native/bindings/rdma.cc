@@ -5,7 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "rdma_lane.h"
+#include "rdma/workers.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <utility>
 
-#include "outbox.h"
-#include "rdma_queue.h"
+#include "event_queue.h"
+#include "rdma/queue_pair.h"
 
 namespace kvxfer {
 namespace {

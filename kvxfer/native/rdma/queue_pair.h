@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "verbs.h"
+#include "rdma/verbs.h"
 
 namespace kvxfer {
 

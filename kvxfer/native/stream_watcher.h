@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "device.h"
-#include "outbox.h"
+#include "event_queue.h"
 
 namespace kvxfer {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "channel.h"
-#include "rdma_queue.h"
+#include "rdma/queue_pair.h"
 
 namespace kvxfer {
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "box.h"
+#include "strided_copy.h"
 
 namespace kvxfer::verbs {
 

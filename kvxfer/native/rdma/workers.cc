@@ -1,7 +1,7 @@
 // Each piece ends in a write with an immediate, which carries its frame and tells the receiver that
 // all of it has landed. The receiver answers each with a credit, in order, and only then does the
 // sender let the piece go: with no piece in flight, the receiver has seen every write.
-#include "rdma_lane.h"
+#include "rdma/workers.h"
 
 #include <algorithm>
 #include <cstring>

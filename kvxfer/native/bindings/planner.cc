@@ -5,7 +5,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "numbers.h"
+#include "bindings/numbers.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -7,9 +7,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "announcer.h"
-#include "lanes.h"
-#include "numbers.h"
+#include "publisher.h"
+#include "workers.h"
+#include "bindings/numbers.h"
 #include "poller.h"
 
 namespace nb = nanobind;

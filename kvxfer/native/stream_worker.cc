@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "lanes.h"
+#include "workers.h"
 
 namespace kvxfer {
 namespace {

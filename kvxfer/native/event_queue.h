@@ -11,7 +11,7 @@
 #include <tuple>
 #include <vector>
 
-#include "box.h"
+#include "strided_copy.h"
 
 namespace kvxfer {
 

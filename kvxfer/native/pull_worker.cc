@@ -1,6 +1,6 @@
 #include <deque>
 
-#include "lanes.h"
+#include "workers.h"
 
 namespace kvxfer {
 namespace {

@@ -1,4 +1,4 @@
-#include "rdma_queue.h"
+#include "rdma/queue_pair.h"
 
 #include <arpa/inet.h>
 #include <dlfcn.h>
@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "outbox.h"
+#include "event_queue.h"
 
 namespace kvxfer {
 namespace {

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "bell.h"
+#include "doorbell.h"
 
 namespace kvxfer {
 

@@ -10,7 +10,7 @@
 namespace kvxfer {
 namespace {
 
-constexpr u64 kStreamingPiece = 256 << 10;  // smaller pieces are better left in the cache
+constexpr u64 kStreamingSlice = 256 << 10;  // smaller slices are better left in the cache
 constexpr u32 kSegmentsPerLaunch = 96;
 // Small adjacent blocks are joined, for fewer launches. Not further, as a launch gives every
 // segment the warps that its longest needs.
@@ -55,16 +55,16 @@ void copy_fragment(u64 src, u64 dst, u64 bytes, [[maybe_unused]] bool streaming)
 
 // Copies run a few fragments behind the walk, which prefetches: the hardware cannot guess where
 // the next scattered fragment starts.
-void copy_on_host(const Piece& piece, Mode mode, u64 dense) {
+void copy_on_host(const Slice& slice, Mode mode, u64 dense) {
   struct Fragment {
     u64 src, dst, bytes;
   };
   constexpr u64 kAhead = 8;
-  const bool streaming = mode != kPack && piece.frame.bytes >= kStreamingPiece;
+  const bool streaming = mode != kPack && slice.frame.bytes >= kStreamingSlice;
   Fragment queue[kAhead];
   u64 count = 0;
   const auto run = [&](const Fragment& f) { copy_fragment(f.src, f.dst, f.bytes, streaming); };
-  walk(piece, mode, dense, [&](u64 src, u64 dst, u64 bytes) {
+  walk(slice, mode, dense, [&](u64 src, u64 dst, u64 bytes) {
     for (u64 at = 0; at < std::min<u64>(bytes, 512); at += 64) {
       __builtin_prefetch(reinterpret_cast<const char*>(src + at), 0, 2);
     }
@@ -123,31 +123,31 @@ u64 sum_words(const char* data, u64 bytes, u32 word_bytes, u64 key) {
 
 }  // namespace
 
-Mover::Mover(Device* device) : device_(device) {
+Copier::Copier(Device* device) : device_(device) {
   if (device_) workspace_ = device_->take_workspace();
 }
 
-Mover::~Mover() {
+Copier::~Copier() {
   if (device_) device_->give_back(workspace_);
 }
 
-// Calls run(launch, first layer, layers) for as few launches as hold the piece.
+// Calls run(launch, first layer, layers) for as few launches as hold the slice.
 template <typename Run>
-void Mover::for_each_launch(const Piece& piece, Mode mode, u64 dense, Run&& run) {
+void Copier::for_each_launch(const Slice& slice, Mode mode, u64 dense, Run&& run) {
   Launch launch;
   launch.mode = mode;
-  launch.parts = piece.layer(0).planes.size();
+  launch.parts = slice.layer(0).planes.size();
   bases_.clear();
-  for_each_plane(piece, mode, dense, [&](u32, u32 part, const Shape& shape, u64 src, u64 dst) {
+  for_each_plane(slice, mode, dense, [&](u32, u32 part, const Shape& shape, u64 src, u64 dst) {
     launch.shapes[part] = shape;
     bases_.insert(bases_.end(), {src, dst});
   });
   const u32 layer_words = 2 * launch.parts;
   const u32 most_rows = mode == kDirect ? kJoinedBytes / launch.shapes[0].row_bytes() : 0;
   Segment segments[kSegmentsPerLaunch];
-  for (u32 next = 0; next < piece.frame.segments;) {
-    for (launch.segments = 0; next < piece.frame.segments; ++next) {
-      const Segment& segment = piece.segments[next];
+  for (u32 next = 0; next < slice.frame.segments;) {
+    for (launch.segments = 0; next < slice.frame.segments; ++next) {
+      const Segment& segment = slice.segments[next];
       Segment* const last = launch.segments ? &segments[launch.segments - 1] : nullptr;
       if (last && last->rows + segment.rows <= most_rows && continues(launch, *last, segment)) {
         last->rows += segment.rows;
@@ -160,47 +160,47 @@ void Mover::for_each_launch(const Piece& piece, Mode mode, u64 dense, Run&& run)
     std::memcpy(launch.words, segments, launch.segments * sizeof(Segment));
     u32 rows = 0;
     for (u32 i = 0; i < launch.segments; ++i) rows = std::max(rows, segments[i].rows);
-    launch.slices_before[0] = 0;
+    launch.tiles_before[0] = 0;
     for (u32 part = 0; part < launch.parts; ++part) {
-      const u32 slices = (rows * launch.shapes[part].row_bytes() + kSliceBytes - 1) / kSliceBytes;
-      launch.slices_before[part + 1] = launch.slices_before[part] + slices;
+      const u32 tiles = (rows * launch.shapes[part].row_bytes() + kTileBytes - 1) / kTileBytes;
+      launch.tiles_before[part + 1] = launch.tiles_before[part] + tiles;
     }
     const u32 used = Launch::segment_words(launch.segments);
     const u32 most = (kLaunchWords - used) / layer_words;
-    for (u32 layer = 0; layer < piece.frame.layers; layer += most) {
-      const u32 layers = std::min(most, piece.frame.layers - layer);
+    for (u32 layer = 0; layer < slice.frame.layers; layer += most) {
+      const u32 layers = std::min(most, slice.frame.layers - layer);
       std::copy_n(&bases_[layer * layer_words], layers * layer_words, launch.words + used);
       run(launch, layer, layers);
     }
   }
 }
 
-void Mover::start(const Piece& piece, Mode mode, char* dense) {
-  if (!device_) return copy_on_host(piece, mode, u64(dense));
-  for_each_launch(piece, mode, u64(dense), [&](Launch& launch, u32, u32 layers) {
+void Copier::start(const Slice& slice, Mode mode, char* dense) {
+  if (!device_) return copy_on_host(slice, mode, u64(dense));
+  for_each_launch(slice, mode, u64(dense), [&](Launch& launch, u32, u32 layers) {
     device_->move(launch, layers, workspace_.stream);
   });
 }
 
-void Mover::copy(const Piece& piece, Mode mode, char* dense) {
-  start(piece, mode, dense);
+void Copier::copy(const Slice& slice, Mode mode, char* dense) {
+  start(slice, mode, dense);
   if (device_) device_->synchronize(workspace_.stream);
 }
 
-std::vector<u64> Mover::checksum(const Piece& piece, Mode side) {
-  std::vector<u64> sums(piece.frame.layers);
+std::vector<u64> Copier::checksum(const Slice& slice, Mode side) {
+  std::vector<u64> sums(slice.frame.layers);
   if (device_) {
-    for_each_launch(piece, side, 0, [&](Launch& launch, u32 first, u32 layers) {
+    for_each_launch(slice, side, 0, [&](Launch& launch, u32 first, u32 layers) {
       device_->checksum(launch, layers, workspace_);
       for (u32 i = 0; i < layers; ++i) sums[first + i] += workspace_.host_sums[i];
     });
     return sums;
   }
   const bool source = side == kPack;
-  for_each_plane(piece, side, 0, [&](u32 layer, u32 part, const Shape& shape, u64 src, u64 dst) {
+  for_each_plane(slice, side, 0, [&](u32 layer, u32 part, const Shape& shape, u64 src, u64 dst) {
     const u32 word = shape.word_bytes();
     walk_plane(
-        piece, side, shape, source ? src : 0, source ? 0 : dst, [&](u64 from, u64 to, u64 n) {
+        slice, side, shape, source ? src : 0, source ? 0 : dst, [&](u64 from, u64 to, u64 n) {
           const u64 key = word_key(part, (source ? to : from) >> __builtin_ctz(word));
           sums[layer] += sum_words(reinterpret_cast<const char*>(source ? from : to), n, word, key);
         });

@@ -1,4 +1,4 @@
-// Copies and checksums pieces where the pool lives: on the host, or by kernels on its GPU.
+// Copies and checksums slices where the pool lives: on the host, or by kernels on its GPU.
 #pragma once
 
 #include "device.h"
@@ -7,24 +7,24 @@
 namespace kvxfer {
 
 // Belongs to one thread, which must hold a Device::Scope.
-class Mover {
+class Copier {
  public:
-  explicit Mover(Device* device);
-  ~Mover();
-  Mover(const Mover&) = delete;
+  explicit Copier(Device* device);
+  ~Copier();
+  Copier(const Copier&) = delete;
 
   Device* device() const { return device_; }
   Handle stream() const { return workspace_.stream; }
 
   // `dense` is the packed side's buffer. On a GPU, `start` returns before the copy is done.
-  void start(const Piece& piece, Mode mode, char* dense = nullptr);
-  void copy(const Piece& piece, Mode mode, char* dense = nullptr);
-  // One sum for each layer of the piece: of the source for kPack, of the destination for kUnpack.
-  std::vector<u64> checksum(const Piece& piece, Mode side);
+  void start(const Slice& slice, Mode mode, char* dense = nullptr);
+  void copy(const Slice& slice, Mode mode, char* dense = nullptr);
+  // One sum for each layer of the slice: of the source for kPack, of the destination for kUnpack.
+  std::vector<u64> checksum(const Slice& slice, Mode side);
 
  private:
   template <typename Run>
-  void for_each_launch(const Piece& piece, Mode mode, u64 dense, Run&& run);
+  void for_each_launch(const Slice& slice, Mode mode, u64 dense, Run&& run);
 
   Device* const device_;
   Workspace workspace_{};

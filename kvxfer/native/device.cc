@@ -10,7 +10,7 @@ namespace kvxfer {
 namespace {
 
 constexpr int kNotReady = 600, kRelaxedCapture = 2, kNonBlocking = 1, kNoTiming = 2;
-constexpr size_t kPreparedWorkspaces = 16;  // for the lanes of eight peers on one host
+constexpr size_t kPreparedWorkspaces = 16;  // for the workers of eight peers on one host
 constexpr int kPortableAndMapped = 3, kFlushToOwner = 100;
 
 void* symbol(const char* name) {
@@ -94,7 +94,7 @@ Workspace Device::take_workspace() {
 }
 
 void Device::give_back(Workspace workspace) {
-  TRY_CU(cuStreamSynchronize, workspace.stream);  // a failed lane may have left a kernel running
+  TRY_CU(cuStreamSynchronize, workspace.stream);  // a failed worker may have left a kernel running
   std::lock_guard lock(mutex_);
   workspaces_.push_back(workspace);
 }
@@ -139,7 +139,7 @@ bool Device::idle(Handle stream) {
 void Device::synchronize(Handle stream) { CU(cuStreamSynchronize, stream); }
 
 void Device::run(Handle kernel, const Launch& launch, u32 layers, Handle stream) {
-  const u32 warps = launch.segments * launch.slices_before[launch.parts];
+  const u32 warps = launch.segments * launch.tiles_before[launch.parts];
   const void* arguments[] = {&launch};
   CU(cuLaunchKernel, kernel, (warps + kWarpsPerBlock - 1) / kWarpsPerBlock, layers, 1u,
      32 * kWarpsPerBlock, 1u, 1u, 0u, stream, +arguments, Handle());

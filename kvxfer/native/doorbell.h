@@ -31,7 +31,7 @@ inline void relax() {
 }
 
 // Read `count()`, look for work, then `wait` with that count: no ring in between is lost.
-class alignas(64) Bell {
+class alignas(64) Doorbell {
  public:
   u32 count() const { return count_.load(); }
 
@@ -45,7 +45,7 @@ class alignas(64) Bell {
     futex(FUTEX_WAKE, INT_MAX, nullptr);
   }
 
-  // Always bounded, because another process may own half of the bell.
+  // Always bounded, because another process may own half of the doorbell.
   void wait(u32 seen, i64 spin_ns, i64 limit_ns) {
     for (const i64 until = now_ns() + spin_ns; now_ns() < until; sched_yield()) {
       if (count() != seen) return;

@@ -20,21 +20,21 @@ enum EventKind : int {
   kMoved,     // a job moved all of its bytes
   kStopped,   // a cancelled job touches the pool no more
   kRevoked,   // the sender no longer held the source after our last read
-  kBroken,    // a lane lost its peer
+  kBroken,    // a worker lost its peer
   kViolated,  // the peer broke the protocol
   kFailed,    // our own device or thread failed
   kPassed,    // a stream has reached a gate
 };
 
-// Ends a lane. Any other exception is reported as kFailed.
-struct LaneError : std::runtime_error {
-  LaneError(EventKind report, const std::string& what) : std::runtime_error(what), report(report) {}
-  EventKind report;
+// Ends a worker. Any other exception is reported as kFailed.
+struct WorkerError : std::runtime_error {
+  WorkerError(EventKind kind, const std::string& what) : std::runtime_error(what), kind(kind) {}
+  EventKind kind;
 };
 
 class EventQueue {
  public:
-  using Entry = std::tuple<int, u64, u64, std::string>;  // report, channel, ticket, text
+  using Entry = std::tuple<int, u64, u64, std::string>;  // event, channel, epoch, text
 
   EventQueue() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
@@ -42,9 +42,9 @@ class EventQueue {
   ~EventQueue() { close(fd_); }
   int fd() const { return fd_; }
 
-  void post(EventKind report, u64 channel, u64 ticket, std::string text = {}) {
+  void post(EventKind kind, u64 channel, u64 epoch, std::string text = {}) {
     std::unique_lock lock(mutex_);
-    entries_.emplace_back(report, channel, ticket, std::move(text));
+    entries_.emplace_back(kind, channel, epoch, std::move(text));
     if (entries_.size() > 1) return;
     lock.unlock();
     eventfd_write(fd_, 1);

@@ -1,4 +1,4 @@
-// What one sender moves to one receiver for one transfer, and the pieces in which it moves.
+// What one sender moves to one receiver for one transfer, and the slices in which it moves.
 #pragma once
 
 #include <atomic>
@@ -17,11 +17,11 @@ struct Plane {
 };
 
 struct Layer {
-  u32 group;
-  u32 level;  // its index on the sender's board
+  u32 overlap;
+  u32 watermark;  // its index on the sender's progress table
   std::vector<Plane> planes;
   i64 row_bytes = 0;       // over all planes
-  bool like_last = false;  // of the same group and shapes as the layer before it
+  bool like_last = false;  // of the same overlap and shapes as the layer before it
 };
 
 // The layers that two ends share. Fixed for a channel's life.
@@ -30,54 +30,54 @@ struct LayoutMap {
   std::vector<Layer> layers;
 };
 
-// A group's segments. Those below `known` never change, so lanes read them without a lock.
+// An overlap's segments. Those below `known` never change, so workers read them without a lock.
 struct Table {
   u32 total = 0, known = 0;
   std::unique_ptr<Segment[]> segments;
-  std::unique_ptr<u64[]> fragments_before;  // in one layer, as this end's lanes see them
+  std::unique_ptr<u64[]> fragments_before;  // in one layer, as this end's workers see them
   bool packed = false;                      // too finely split to move without packing
 };
 
 struct Progress {
   bool wanted = false;
-  u32 taken = 0;  // segments handed to lanes, with no gap
+  u32 taken = 0;  // segments handed to workers, with no gap
   i64 started_ns = 0, ended_ns = 0;
   u64 checksum = 0;
 };
 
 // All but `cancelled` is guarded by the channel's mutex.
 struct Job {
-  u64 ticket;
+  u64 epoch;
   Slot* slot = nullptr;  // null where the peer's frames drive the job
   u64 generation = 0;
   std::vector<Table> tables;
   std::vector<Progress> layers;
   std::map<std::pair<u32, u32>, u32> early;  // (layer, first segment) to end, beyond `taken`
   u64 remaining = 0;                         // segments, over all layers
-  u32 in_flight = 0;                         // pieces
-  bool exhausted = false;                    // nothing was left to take at `announcements`
-  u32 announcements = 0;
+  u32 in_flight = 0;                         // slices
+  bool exhausted = false;                    // nothing was left to take at `publications`
+  u32 publications = 0;
   i64 bytes = 0, wire_ns = 0, active_since_ns = 0;
   std::atomic<bool> cancelled{false};
 };
 
-// Names a piece on the wire. Packed, its bytes are in the order layer, part, segment.
+// Names a slice on the wire. Packed, its bytes are in the order layer, part, segment.
 struct Frame {
-  u64 ticket;
+  u64 epoch;
   u32 first_layer, layers, first_segment, segments;
   u64 bytes;
 };
 
-// Some segments of some like layers. While a lane holds one, the job cannot end.
-struct Piece {
+// Some segments of some like layers. While a worker holds one, the job cannot end.
+struct Slice {
   std::shared_ptr<Job> job;
-  const LayoutMap* route;
+  const LayoutMap* layout;
   Frame frame;
   const Segment* segments;
   u64 fragments;
   bool packed;
 
-  const Layer& layer(u32 i) const { return route->layers[frame.first_layer + i]; }
+  const Layer& layer(u32 i) const { return layout->layers[frame.first_layer + i]; }
   i64 rows() const {
     const Segment& last = segments[frame.segments - 1];
     return last.position + last.rows - segments[0].position;
@@ -85,16 +85,16 @@ struct Piece {
   bool cancelled() const { return job->cancelled.load(std::memory_order_relaxed); }
 };
 
-// Calls visit(layer, part, shape, src, dst) for each plane, with the addresses that a box's offsets
+// Calls visit(layer, part, shape, src, dst) for each plane, with the addresses that a strided's offsets
 // add to. `dense` is where the packed side, if there is one, starts.
 template <typename Visit>
-void for_each_plane(const Piece& piece, Mode mode, u64 dense, Visit&& visit) {
-  const i64 rows = piece.rows();
-  for (u32 i = 0; i < piece.frame.layers; ++i) {
+void for_each_plane(const Slice& slice, Mode mode, u64 dense, Visit&& visit) {
+  const i64 rows = slice.rows();
+  for (u32 i = 0; i < slice.frame.layers; ++i) {
     u32 part = 0;
-    for (const Plane& plane : piece.layer(i).planes) {
-      const Shape& shape = piece.route->shapes[plane.shape];
-      const u64 origin = dense - piece.segments[0].position * shape.row_bytes();
+    for (const Plane& plane : slice.layer(i).planes) {
+      const Shape& shape = slice.layout->shapes[plane.shape];
+      const u64 origin = dense - slice.segments[0].position * shape.row_bytes();
       visit(i, part++, shape, mode == kUnpack ? origin : plane.src,
             mode == kPack ? origin : plane.dst);
       dense += rows * shape.row_bytes();
@@ -104,20 +104,20 @@ void for_each_plane(const Piece& piece, Mode mode, u64 dense, Visit&& visit) {
 
 // Calls emit(src, dst, bytes) for each fragment of one plane, adjacent ones merged.
 template <typename Emit>
-void walk_plane(const Piece& piece, Mode mode, const Shape& shape, u64 src, u64 dst, Emit&& emit) {
+void walk_plane(const Slice& slice, Mode mode, const Shape& shape, u64 src, u64 dst, Emit&& emit) {
   u64 run_src = 0, run_dst = 0, run_bytes = 0;
-  for (u32 s = 0; s < piece.frame.segments; ++s) {
-    const Box box = make_box(shape, piece.segments[s], mode);
-    for (u32 o = 0; o < box.outer.count; ++o) {
-      for (u32 m = 0; m < box.middle.count; ++m) {
-        u64 from = src + box.src + o * box.outer.src + m * box.middle.src;
-        u64 to = dst + box.dst + o * box.outer.dst + m * box.middle.dst;
-        for (u32 i = 0; i < box.inner.count; ++i, from += box.inner.src, to += box.inner.dst) {
+  for (u32 s = 0; s < slice.frame.segments; ++s) {
+    const StridedCopy strided = make_copy(shape, slice.segments[s], mode);
+    for (u32 o = 0; o < strided.outer.count; ++o) {
+      for (u32 m = 0; m < strided.middle.count; ++m) {
+        u64 from = src + strided.src + o * strided.outer.src + m * strided.middle.src;
+        u64 to = dst + strided.dst + o * strided.outer.dst + m * strided.middle.dst;
+        for (u32 i = 0; i < strided.inner.count; ++i, from += strided.inner.src, to += strided.inner.dst) {
           if (from != run_src + run_bytes || to != run_dst + run_bytes) {
             if (run_bytes) emit(run_src, run_dst, run_bytes);
             run_src = from, run_dst = to, run_bytes = 0;
           }
-          run_bytes += box.bytes;
+          run_bytes += strided.bytes;
         }
       }
     }
@@ -125,11 +125,11 @@ void walk_plane(const Piece& piece, Mode mode, const Shape& shape, u64 src, u64 
   emit(run_src, run_dst, run_bytes);
 }
 
-// Calls emit(src, dst, bytes) for each fragment of the piece, in the packed order.
+// Calls emit(src, dst, bytes) for each fragment of the slice, in the packed order.
 template <typename Emit>
-void walk(const Piece& piece, Mode mode, u64 dense, Emit&& emit) {
-  for_each_plane(piece, mode, dense, [&](u32, u32, const Shape& shape, u64 src, u64 dst) {
-    walk_plane(piece, mode, shape, src, dst, emit);
+void walk(const Slice& slice, Mode mode, u64 dense, Emit&& emit) {
+  for_each_plane(slice, mode, dense, [&](u32, u32, const Shape& shape, u64 src, u64 dst) {
+    walk_plane(slice, mode, shape, src, dst, emit);
   });
 }
 

@@ -51,9 +51,9 @@ class SocketPipe : public Pipe {
 
   static size_t moved(ssize_t result) {
     if (result > 0) return result;
-    if (result == 0) throw LaneError(kBroken, "the peer closed a TCP stream");
+    if (result == 0) throw WorkerError(kBroken, "the peer closed a TCP stream");
     if (errno == EAGAIN || errno == EINTR) return 0;
-    throw LaneError(kBroken, "a TCP stream broke: " + std::generic_category().message(errno));
+    throw WorkerError(kBroken, "a TCP stream broke: " + std::generic_category().message(errno));
   }
 
   const int fd_;
@@ -93,14 +93,14 @@ class RingPipe : public Pipe {
 
   struct Side {
     std::atomic<u64> position;
-    Bell moved;
+    Doorbell moved;
   };
   struct Shared {
     Side writer, reader;
   };
 
   size_t checked(u64 used) const {
-    if (used > size_) throw LaneError(kViolated, "the peer corrupted the shared ring");
+    if (used > size_) throw WorkerError(kViolated, "the peer corrupted the shared ring");
     return used;
   }
 
@@ -112,7 +112,7 @@ class RingPipe : public Pipe {
   template <typename Measure>
   size_t wait(Side& peer, Measure measure, i64 limit_ms) {
     const u32 seen = peer.moved.count();
-    if (interrupted_) throw LaneError(kBroken, "the shared ring was closed");
+    if (interrupted_) throw WorkerError(kBroken, "the shared ring was closed");
     if (const size_t bytes = measure()) return bytes;
     peer.moved.wait(seen, kSpinNs, limit_ms * kMillisecond);
     return measure();

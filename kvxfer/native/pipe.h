@@ -13,14 +13,14 @@ class Pipe {
  public:
   virtual ~Pipe() = default;
   // Both return the bytes moved, perhaps none, within about 50 ms: a frozen peer cannot keep a
-  // lane in a cancelled transfer's blocks. Both throw kBroken once the pipe is.
+  // worker in a cancelled transfer's blocks. Both throw kBroken once the pipe is.
   virtual size_t write(const iovec* vectors, int count) = 0;
   virtual size_t read(const iovec* vectors, int count) = 0;
-  virtual void wait_readable() = 0;  // for longer, to keep an idle lane asleep
+  virtual void wait_readable() = 0;  // for longer, to keep an idle worker asleep
   virtual void interrupt() = 0;
 };
 
-// The caller keeps the socket open, or the ring mapped, until the lane has stopped.
+// The caller keeps the socket open, or the ring mapped, until the worker has stopped.
 std::unique_ptr<Pipe> make_socket_pipe(int fd);
 std::unique_ptr<Pipe> make_ring_pipe(u64 address, size_t bytes);
 

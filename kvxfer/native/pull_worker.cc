@@ -6,38 +6,38 @@ namespace kvxfer {
 namespace {
 
 // Enough to keep the GPU busy. With more, layers would leave one by one instead of together.
-constexpr size_t kPiecesInFlight = 3;
+constexpr size_t kSlicesInFlight = 3;
 
-class PullLane : public Lane {
-  void run(Channel& channel, Mover& mover) override {
-    if (mover.device()) return run_on_device(channel, mover, *mover.device());
-    while (auto piece = channel.wait()) {
-      mover.copy(*piece, kDirect);
-      channel.finish(*piece, *this, mover);
+class PullWorker : public Worker {
+  void run(Channel& channel, Copier& copier) override {
+    if (copier.device()) return run_on_device(channel, copier, *copier.device());
+    while (auto slice = channel.wait()) {
+      copier.copy(*slice, kDirect);
+      channel.finish(*slice, *this, copier);
     }
   }
 
-  void run_on_device(Channel& channel, Mover& mover, Device& device) {
-    std::deque<std::pair<Piece, Handle>> running;
+  void run_on_device(Channel& channel, Copier& copier, Device& device) {
+    std::deque<std::pair<Slice, Handle>> running;
     i64 last_change = 0;
     // Two streams in turn, so that one kernel fills the GPU as the one before it drains.
-    Mover second(&device);
-    Mover *next = &mover, *other = &second;
+    Copier second(&device);
+    Copier *next = &copier, *other = &second;
     while (!running.empty() || !channel.stopping()) {
-      std::optional<Piece> piece;
+      std::optional<Slice> slice;
       if (running.empty()) {
-        piece = channel.wait();
-      } else if (running.size() < kPiecesInFlight && !channel.stopping()) {
-        piece = channel.take(/*in_turns=*/true);
+        slice = channel.wait();
+      } else if (running.size() < kSlicesInFlight && !channel.stopping()) {
+        slice = channel.take(/*in_turns=*/true);
       }
-      if (piece) {
-        next->start(*piece, kDirect);
-        running.emplace_back(std::move(*piece), device.record(next->stream()));
+      if (slice) {
+        next->start(*slice, kDirect);
+        running.emplace_back(std::move(*slice), device.record(next->stream()));
         std::swap(next, other);
         last_change = now_ns();
       } else if (!running.empty() && device.reached(running.front().second)) {
         device.give_back_event(running.front().second);
-        channel.finish(running.front().first, *this, mover);
+        channel.finish(running.front().first, *this, copier);
         running.pop_front();
         last_change = now_ns();
       } else if (now_ns() - last_change > kMillisecond) {
@@ -49,15 +49,15 @@ class PullLane : public Lane {
   }
 };
 
-class ChecksumLane : public Lane {
-  void run(Channel& channel, Mover& mover) override {
-    while (auto piece = channel.wait()) channel.finish(*piece, *this, mover);
+class ChecksumWorker : public Worker {
+  void run(Channel& channel, Copier& copier) override {
+    while (auto slice = channel.wait()) channel.finish(*slice, *this, copier);
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Lane> make_pull_lane() { return std::make_unique<PullLane>(); }
-std::unique_ptr<Lane> make_checksum_lane() { return std::make_unique<ChecksumLane>(); }
+std::unique_ptr<Worker> make_pull_worker() { return std::make_unique<PullWorker>(); }
+std::unique_ptr<Worker> make_checksum_worker() { return std::make_unique<ChecksumWorker>(); }
 
 }  // namespace kvxfer

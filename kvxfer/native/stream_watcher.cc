@@ -10,8 +10,8 @@ namespace kvxfer {
 // Events are polled: blocking on one stream's would hold up every other stream's.
 constexpr std::chrono::microseconds kPollInterval{30};
 
-StreamWatcher::StreamWatcher(std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox)
-    : device_(std::move(device)), outbox_(std::move(outbox)) {
+StreamWatcher::StreamWatcher(std::shared_ptr<Device> device, std::shared_ptr<EventQueue> events)
+    : device_(std::move(device)), events_(std::move(events)) {
   if (!device_) return;
   thread_ = std::thread([this] {
     pthread_setname_np(pthread_self(), "kvxfer-watcher");
@@ -19,7 +19,7 @@ StreamWatcher::StreamWatcher(std::shared_ptr<Device> device, std::shared_ptr<Eve
     try {
       run();
     } catch (const std::exception& error) {
-      outbox_->post(kFailed, 0, 0, error.what());
+      events_->post(kFailed, 0, 0, error.what());
     }
   });
 }
@@ -38,9 +38,9 @@ void StreamWatcher::after(u64 stream, Action action) {
   arrived_.notify_one();
 }
 
-bool StreamWatcher::gate(u64 stream, u64 ticket) {
+bool StreamWatcher::gate(u64 stream, u64 epoch) {
   if (idle(stream)) return true;
-  after(stream, [this, ticket] { return outbox_->post(kPassed, 0, ticket), true; });
+  after(stream, [this, epoch] { return events_->post(kPassed, 0, epoch), true; });
   return false;
 }
 

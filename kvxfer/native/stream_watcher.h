@@ -19,15 +19,15 @@ class StreamWatcher {
   using Action = std::function<bool()>;
 
   // Without a device there is no stream to wait for, and no thread.
-  StreamWatcher(std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox);
+  StreamWatcher(std::shared_ptr<Device> device, std::shared_ptr<EventQueue> events);
   ~StreamWatcher() { stop(); }
 
   // Whether all work queued on the stream so far is complete. An event costs a visit to the GPU
   // even then, and so a context switch when two processes share it; asking does not.
   bool idle(u64 stream);
   void after(u64 stream, Action action);
-  // Returns true if the stream is idle; otherwise reports kPassed with the ticket when it is.
-  bool gate(u64 stream, u64 ticket);
+  // Returns true if the stream is idle; otherwise reports kPassed with the epoch when it is.
+  bool gate(u64 stream, u64 epoch);
   void stop();
 
  private:
@@ -40,7 +40,7 @@ class StreamWatcher {
   void run();
 
   const std::shared_ptr<Device> device_;
-  const std::shared_ptr<EventQueue> outbox_;
+  const std::shared_ptr<EventQueue> events_;
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::list<Entry> arrivals_;

@@ -11,68 +11,68 @@ namespace {
 
 constexpr size_t kFillerBytes = 64 << 10;
 
-class StreamLane : public Lane {
+class StreamWorker : public Worker {
  public:
-  StreamLane(const Channel& channel, std::unique_ptr<Pipe> pipe)
+  StreamWorker(const Channel& channel, std::unique_ptr<Pipe> pipe)
       : pipe_(std::move(pipe)),
         sending_(channel.tuning().sending),
         staging_(channel.device(), channel.tuning().packed_bytes),
         filler_(nullptr, kFillerBytes) {}
 
  private:
-  void run(Channel& channel, Mover& mover) override {
-    while (!channel.stopping()) sending_ ? send(channel, mover) : receive(channel, mover);
+  void run(Channel& channel, Copier& copier) override {
+    while (!channel.stopping()) sending_ ? send(channel, copier) : receive(channel, copier);
   }
 
   void interrupt() override { pipe_->interrupt(); }
 
-  void send(Channel& channel, Mover& mover) {
-    auto piece = channel.wait();
-    if (!piece) return;
-    Frame frame = piece->frame;
+  void send(Channel& channel, Copier& copier) {
+    auto slice = channel.wait();
+    if (!slice) return;
+    Frame frame = slice->frame;
     vectors_.assign({{&frame, sizeof frame}});
-    if (piece->packed) mover.copy(*piece, kPack, staging_.data());
-    describe(*piece);
-    const size_t left = transfer(sizeof frame + frame.bytes, &*piece);
-    if (!left) return channel.finish(*piece, *this, mover);
-    channel.abandon(*piece);
+    if (slice->packed) copier.copy(*slice, kPack, staging_.data());
+    describe(*slice);
+    const size_t left = transfer(sizeof frame + frame.bytes, &*slice);
+    if (!left) return channel.finish(*slice, *this, copier);
+    channel.abandon(*slice);
     const size_t of_frame = left - std::min<size_t>(left, frame.bytes);
     vectors_.assign({{reinterpret_cast<char*>(&frame + 1) - of_frame, of_frame}});
     transfer(of_frame, nullptr);
     fill(left - of_frame);
   }
 
-  void receive(Channel& channel, Mover& mover) {
+  void receive(Channel& channel, Copier& copier) {
     Frame frame;
     pipe_->wait_readable();
     vectors_.assign({{&frame, sizeof frame}});
     transfer(sizeof frame, nullptr);
-    auto piece = channel.claim(frame);
-    if (!piece) return fill(frame.bytes);
-    piece->packed &= frame.bytes <= staging_.size();
-    if (mover.device() && !piece->packed)
-      throw LaneError(kViolated, "the peer's frame is too long");
+    auto slice = channel.claim(frame);
+    if (!slice) return fill(frame.bytes);
+    slice->packed &= frame.bytes <= staging_.size();
+    if (copier.device() && !slice->packed)
+      throw WorkerError(kViolated, "the peer's frame is too long");
     vectors_.clear();
-    describe(*piece);
-    if (const size_t left = transfer(frame.bytes, &*piece)) {
-      channel.abandon(*piece);
+    describe(*slice);
+    if (const size_t left = transfer(frame.bytes, &*slice)) {
+      channel.abandon(*slice);
       return fill(left);
     }
-    if (piece->packed) mover.copy(*piece, kUnpack, staging_.data());
-    channel.finish(*piece, *this, mover);
+    if (slice->packed) copier.copy(*slice, kUnpack, staging_.data());
+    channel.finish(*slice, *this, copier);
   }
 
-  void describe(const Piece& piece) {
-    if (piece.packed) return vectors_.push_back({staging_.data(), piece.frame.bytes});
-    walk(piece, sending_ ? kPack : kUnpack, 0, [&](u64 src, u64 dst, u64 bytes) {
+  void describe(const Slice& slice) {
+    if (slice.packed) return vectors_.push_back({staging_.data(), slice.frame.bytes});
+    walk(slice, sending_ ? kPack : kUnpack, 0, [&](u64 src, u64 dst, u64 bytes) {
       vectors_.push_back({reinterpret_cast<void*>(sending_ ? src : dst), bytes});
     });
   }
 
-  // Moves `vectors_`, which hold `left` bytes. Returns what is left if the piece is cancelled.
-  size_t transfer(size_t left, const Piece* piece) {
+  // Moves `vectors_`, which hold `left` bytes. Returns what is left if the slice is cancelled.
+  size_t transfer(size_t left, const Slice* slice) {
     iovec* next = vectors_.data();
-    while (left && !(piece && piece->cancelled())) {
+    while (left && !(slice && slice->cancelled())) {
       const int count = std::min<size_t>(IOV_MAX, vectors_.data() + vectors_.size() - next);
       size_t moved = sending_ ? pipe_->write(next, count) : pipe_->read(next, count);
       counters.writes += sending_ && moved;
@@ -99,8 +99,8 @@ class StreamLane : public Lane {
 
 }  // namespace
 
-std::unique_ptr<Lane> make_stream_lane(const Channel& channel, std::unique_ptr<Pipe> pipe) {
-  return std::make_unique<StreamLane>(channel, std::move(pipe));
+std::unique_ptr<Worker> make_stream_worker(const Channel& channel, std::unique_ptr<Pipe> pipe) {
+  return std::make_unique<StreamWorker>(channel, std::move(pipe));
 }
 
 }  // namespace kvxfer

@@ -44,38 +44,38 @@ struct Axis {
 };
 
 // `bytes` contiguous bytes, repeated along three axes.
-struct Box {
+struct StridedCopy {
   i64 src, dst, bytes;
   Axis inner, middle, outer;
 
   KVXFER_INLINE i64 fragments() const { return i64(inner.count) * middle.count * outer.count; }
 };
 
-KVXFER_INLINE bool absorb(Box& box, Axis& axis) {
-  if (axis.count != 1 && (axis.src != box.bytes || axis.dst != box.bytes)) return false;
-  box.bytes *= axis.count;
+KVXFER_INLINE bool absorb(StridedCopy& strided, Axis& axis) {
+  if (axis.count != 1 && (axis.src != strided.bytes || axis.dst != strided.bytes)) return false;
+  strided.bytes *= axis.count;
   axis = {1, 0, 0};
   return true;
 }
 
-KVXFER_INLINE Box make_box(const Shape& shape, const Segment& segment, Mode mode) {
+KVXFER_INLINE StridedCopy make_copy(const Shape& shape, const Segment& segment, Mode mode) {
   const Axis rows{segment.rows, shape.src.row, shape.dst.row};
   const Axis heads{shape.heads, shape.src.head, shape.dst.head};
-  Box box{segment.src_block * shape.src.block + segment.src_row * shape.src.row,
+  StridedCopy strided{segment.src_block * shape.src.block + segment.src_row * shape.src.row,
           segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row,
           shape.item_bytes,
           {shape.items, shape.src.item, shape.dst.item},
           shape.head_outer ? rows : heads,
           shape.head_outer ? heads : rows};
   const i64 dense = segment.position * shape.row_bytes();
-  const i64 middle = box.bytes * shape.items, outer = middle * box.middle.count;
+  const i64 middle = strided.bytes * shape.items, outer = middle * strided.middle.count;
   if (mode == kPack) {
-    box.dst = dense, box.inner.dst = box.bytes, box.middle.dst = middle, box.outer.dst = outer;
+    strided.dst = dense, strided.inner.dst = strided.bytes, strided.middle.dst = middle, strided.outer.dst = outer;
   } else if (mode == kUnpack) {
-    box.src = dense, box.inner.src = box.bytes, box.middle.src = middle, box.outer.src = outer;
+    strided.src = dense, strided.inner.src = strided.bytes, strided.middle.src = middle, strided.outer.src = outer;
   }
-  if (absorb(box, box.inner) && absorb(box, box.middle)) absorb(box, box.outer);
-  return box;
+  if (absorb(strided, strided.inner) && absorb(strided, strided.middle)) absorb(strided, strided.outer);
+  return strided;
 }
 
 // A layer's checksum is the sum of these terms, so any split of the work gives the same one.
@@ -89,7 +89,7 @@ KVXFER_INLINE u64 word_term(u64 word, u64 key) {
 }
 
 constexpr u32 kMaxParts = 4;
-constexpr u32 kSliceBytes = 4096;  // what one warp moves
+constexpr u32 kTileBytes = 4096;  // what one warp moves
 constexpr u32 kWarpsPerBlock = 8;
 constexpr u32 kLaunchWords = 456;
 
@@ -97,7 +97,7 @@ constexpr u32 kLaunchWords = 456;
 // descriptor has to be uploaded or kept alive.
 struct Launch {
   Shape shapes[kMaxParts];
-  u32 slices_before[kMaxParts + 1];
+  u32 tiles_before[kMaxParts + 1];
   u32 parts, segments;
   Mode mode;
   u64* sums;                // for checksums, one for each layer

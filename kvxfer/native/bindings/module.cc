@@ -22,26 +22,26 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using ShapeRow = std::array<i64, 12>;
 using LayerRow = std::tuple<u32, u32, std::vector<std::tuple<u64, u64, u32>>>;
 
-LayoutMap make_route(const std::vector<ShapeRow>& shapes, const std::vector<LayerRow>& layers) {
-  LayoutMap route;
+LayoutMap make_layout(const std::vector<ShapeRow>& shapes, const std::vector<LayerRow>& layers) {
+  LayoutMap layout;
   for (const ShapeRow& s : shapes) {
-    route.shapes.push_back({{s[0], s[1], s[2], s[3]},
+    layout.shapes.push_back({{s[0], s[1], s[2], s[3]},
                             {s[4], s[5], s[6], s[7]},
                             u32(s[8]),
                             u32(s[9]),
                             u32(s[10]),
                             u32(s[11])});
   }
-  for (const auto& [group, level, planes] : layers) {
-    Layer& layer = route.layers.emplace_back(Layer{group, level, {}});
+  for (const auto& [overlap, watermark, planes] : layers) {
+    Layer& layer = layout.layers.emplace_back(Layer{overlap, watermark, {}});
     for (const auto& [src, dst, shape] : planes) layer.planes.push_back({src, dst, shape});
   }
-  return route;
+  return layout;
 }
 
 void bind_sender_side(nb::module_& m) {
-  m.attr("NUM_BELLS") = kBells;
-  m.attr("BELL_BYTES") = sizeof(Bell);
+  m.attr("NUM_BELLS") = kDoorbells;
+  m.attr("BELL_BYTES") = sizeof(Doorbell);
   nb::class_<ProgressTable>(m, "ProgressTable")
       .def(nb::init<u64, u64, u32, u32>())
       .def_static("slot_bytes", &ProgressTable::slot_bytes)
@@ -61,12 +61,12 @@ void bind_sender_side(nb::module_& m) {
       .def("announce",
            [](Publisher& self, i64 layer, const std::vector<ProgressSlot*>& given, u64 stream) {
              // Pointers that own no Python object, because the watcher drops them without the GIL.
-             Publisher::Leases leases;
-             for (ProgressSlot* lease : given) {
-               if (!lease) throw nb::type_error();
-               if (lease->open) leases.push_back(lease->shared_from_this());
+             Publisher::Slots slots;
+             for (ProgressSlot* progress : given) {
+               if (!progress) throw nb::type_error();
+               if (progress->open) slots.push_back(progress->shared_from_this());
              }
-             self.announce(layer, leases, stream);
+             self.publish(layer, slots, stream);
            });
 }
 
@@ -90,45 +90,45 @@ void bind_channel(nb::module_& m) {
       .def(
           "__init__",
           [](Channel* self, u64 id, const std::vector<ShapeRow>& shapes,
-             const std::vector<LayerRow>& layers, std::optional<ProgressTable> board, u32 bell,
-             std::shared_ptr<Device> device, std::shared_ptr<EventQueue> outbox, bool sending,
+             const std::vector<LayerRow>& layers, std::optional<ProgressTable> progress_table, u32 doorbell,
+             std::shared_ptr<Device> device, std::shared_ptr<EventQueue> events, bool sending,
              bool checksum, bool both_sides, u64 pack_below, u64 direct_bytes, u64 packed_bytes,
              i64 spin_ns, u64 inline_bytes, bool copy_at_end) {
             const Mode view = both_sides ? kDirect : sending ? kPack : kUnpack;
-            new (self) Channel(id, make_route(shapes, layers),
+            new (self) Channel(id, make_layout(shapes, layers),
                                {sending, checksum, view, pack_below, direct_bytes, packed_bytes,
                                 spin_ns, inline_bytes, copy_at_end},
-                               board, bell, device, outbox);
+                               progress_table, doorbell, device, events);
           },
           "id"_a, "shapes"_a, "layers"_a, "board"_a.none(), "bell"_a, "device"_a.none(), "outbox"_a,
           "sending"_a, "checksum"_a, "both_sides"_a, "pack_below"_a, "direct_bytes"_a,
           "packed_bytes"_a, "spin_ns"_a, "inline_bytes"_a = 0, "copy_at_end"_a)
-      .def("add_pull_lane", [](Channel& self) { self.add_lane(make_pull_lane()); })
-      .def("add_checksum_lane", [](Channel& self) { self.add_lane(make_checksum_lane()); })
+      .def("add_pull_lane", [](Channel& self) { self.add_worker(make_pull_worker()); })
+      .def("add_checksum_lane", [](Channel& self) { self.add_worker(make_checksum_worker()); })
       .def(
           "add_socket_lane",
           [](Channel& self, int fd) {
-            self.add_lane(make_stream_lane(self, make_socket_pipe(fd)));
+            self.add_worker(make_stream_worker(self, make_socket_pipe(fd)));
           },
           WithoutGil())
       .def(
           "add_ring_lane",
           [](Channel& self, u64 address, size_t bytes) {
-            self.add_lane(make_stream_lane(self, make_ring_pipe(address, bytes)));
+            self.add_worker(make_stream_worker(self, make_ring_pipe(address, bytes)));
           },
           WithoutGil())
       .def("start", &Channel::start)
       .def("append",
-           [](Channel& self, Job& job, u32 group, nb::handle plan) {
+           [](Channel& self, Job& job, u32 overlap, nb::handle plan) {
              const Numbers segments(plan);
-             self.append(job, group, segments.data<Segment>(), segments.count<Segment>());
+             self.append(job, overlap, segments.data<Segment>(), segments.count<Segment>());
            })
       .def("cancel", &Channel::cancel)
       .def("stop", &Channel::stop, WithoutGil())
       .def("counters", [](const Channel& self) {
         std::vector<std::array<u64, 5>> rows;
-        for (const auto& lane : self.lanes()) {
-          const Counters& c = lane->counters;
+        for (const auto& worker : self.workers()) {
+          const Counters& c = worker->counters;
           rows.push_back({c.bytes, c.direct_fragments, c.packed_fragments, c.writes, c.errors});
         }
         return rows;

@@ -1,4 +1,4 @@
-// The Python face of the RDMA lanes; `_core.pyi` describes it.
+// The Python face of the RDMA workers; `_core.pyi` describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -25,8 +25,8 @@ std::vector<Span> make_spans(const std::vector<SpanRow>& rows) {
   return spans;
 }
 
-char* mailbox_of(const Channel& channel, const SpanRow& row) {
-  if (std::get<1>(row) != Mailbox{channel.tuning().packed_bytes}.bytes()) {
+char* bounce_buffer_of(const Channel& channel, const SpanRow& row) {
+  if (std::get<1>(row) != BounceBuffer{channel.tuning().packed_bytes}.bytes()) {
     throw std::invalid_argument("a mailbox has the wrong size");
   }
   return reinterpret_cast<char*>(std::get<0>(row));
@@ -81,20 +81,20 @@ void bind_rdma(nb::module_& m) {
           WithoutGil());
 
   m.def("mailbox_bytes",
-        [](const Channel& channel) { return Mailbox{channel.tuning().packed_bytes}.bytes(); });
+        [](const Channel& channel) { return BounceBuffer{channel.tuning().packed_bytes}.bytes(); });
   m.def("add_rdma_sending_lane",
-        [](Channel& channel, std::shared_ptr<QueuePair> queue, const SpanRow& mailbox,
-           const SpanRow& peer_mailbox, const std::vector<SpanRow>& pool,
+        [](Channel& channel, std::shared_ptr<QueuePair> queue, const SpanRow& bounce_buffer,
+           const SpanRow& peer_bounce_buffer, const std::vector<SpanRow>& pool,
            const std::vector<SpanRow>& peer_pool, u32 max_write) {
-          mailbox_of(channel, peer_mailbox);
-          channel.add_lane(
-              make_rdma_sending_lane(std::move(queue), mailbox_of(channel, mailbox),
-                                     {make_spans(pool), make_spans(peer_pool), start_of(mailbox),
-                                      start_of(peer_mailbox), max_write}));
+          bounce_buffer_of(channel, peer_bounce_buffer);
+          channel.add_worker(
+              make_rdma_sending_worker(std::move(queue), bounce_buffer_of(channel, bounce_buffer),
+                                     {make_spans(pool), make_spans(peer_pool), start_of(bounce_buffer),
+                                      start_of(peer_bounce_buffer), max_write}));
         });
   m.def("add_rdma_receiving_lane", [](Channel& channel, std::shared_ptr<QueuePair> queue,
-                                      const SpanRow& mailbox) {
-    channel.add_lane(make_rdma_receiving_lane(std::move(queue), mailbox_of(channel, mailbox)));
+                                      const SpanRow& bounce_buffer) {
+    channel.add_worker(make_rdma_receiving_worker(std::move(queue), bounce_buffer_of(channel, bounce_buffer)));
   });
   m.def("rdma_stand_ins",
         [](u64 write) { return make_stand_ins(reinterpret_cast<StandInWrite>(write)); });

@@ -17,7 +17,7 @@ constexpr uint8_t kHopLimit = 64, kRnrTimer = 12;
 void check(int error, const char* what) {
   if (!error) return;
   const int code = error > 0 ? error : errno;
-  throw LaneError(kBroken, std::string(what) + ": " + std::generic_category().message(code));
+  throw WorkerError(kBroken, std::string(what) + ": " + std::generic_category().message(code));
 }
 
 template <typename Function>
@@ -125,10 +125,10 @@ void QueuePair::post(bool signaled) {
 bool QueuePair::poll() {
   verbs::Wc done[16];
   const int count = qp_->context->poll_cq(qp_->send_cq, std::size(done), done);
-  if (count < 0) throw LaneError(kBroken, "cannot poll the completion queue");
+  if (count < 0) throw WorkerError(kBroken, "cannot poll the completion queue");
   for (const verbs::Wc* wc = done; wc < done + count; ++wc) {
     if (wc->status) {
-      throw LaneError(kBroken, std::string("RDMA failed: ") + library_.wc_status_str(wc->status));
+      throw WorkerError(kBroken, std::string("RDMA failed: ") + library_.wc_status_str(wc->status));
     }
     if (wc->opcode & verbs::kReceived) {
       arrivals_.push_back(ntohl(wc->imm_data));
@@ -160,7 +160,7 @@ void QueuePair::sleep(int limit_ms) {
   if (poll()) return;  // it came before the arming, and so will raise no event
   pollfd fds[] = {{cq->channel->fd, POLLIN, 0}, {interrupt_fd_, POLLIN, 0}};
   if (::poll(fds, 2, limit_ms) <= 0) return;
-  if (fds[1].revents) throw LaneError(kBroken, "interrupted");
+  if (fds[1].revents) throw WorkerError(kBroken, "interrupted");
   void* unused;
   check(library_.get_cq_event(cq->channel, &cq, &unused), "the RDMA device is gone");
   library_.ack_cq_events(cq, 1);

@@ -26,7 +26,7 @@ struct Path {
   u32 peer_lid, peer_number, peer_psn;
 };
 
-// One thread at a time uses it, but for `interrupt`. Failures throw LaneError(kBroken).
+// One thread at a time uses it, but for `interrupt`. Failures throw WorkerError(kBroken).
 class QueuePair {
  public:
   static constexpr u32 kSendDepth = 1024, kReceiveDepth = 32;

@@ -1,6 +1,6 @@
-// Each piece ends in a write with an immediate, which carries its frame and tells the receiver that
+// Each slice ends in a write with an immediate, which carries its frame and tells the receiver that
 // all of it has landed. The receiver answers each with a credit, in order, and only then does the
-// sender let the piece go: with no piece in flight, the receiver has seen every write.
+// sender let the slice go: with no slice in flight, the receiver has seen every write.
 #include "rdma/workers.h"
 
 #include <algorithm>
@@ -9,10 +9,10 @@
 namespace kvxfer {
 namespace {
 
-enum Immediate : u32 { kDirectPiece = 1, kPackedPiece = 2 };
+enum Immediate : u32 { kDirectSlice = 1, kPackedSlice = 2 };
 
 // Bytes in flight follow the link's speed, so that a cancel drains soon on a slow link, and a slow
-// lane leaves the work to faster ones.
+// worker leaves the work to faster ones.
 constexpr u64 kLeastWindow = 1 << 20, kMostWindow = 32 << 20;
 constexpr i64 kQuickCredit = 5 * kMillisecond, kSlowCredit = 20 * kMillisecond;
 
@@ -32,7 +32,7 @@ class Keys {
     auto after = std::partition_point(spans_.begin(), spans_.end(),
                                       [&](const Span& span) { return span.address <= address; });
     if (after == spans_.begin() || address - after[-1].address >= after[-1].bytes) {
-      throw LaneError(kViolated,
+      throw WorkerError(kViolated,
                       std::string("a write lies outside the ") + whose_ + " registered memory");
     }
     last_ = after[-1];
@@ -43,55 +43,55 @@ class Keys {
   Span last_{};
 };
 
-class RdmaLane : public Lane {
+class RdmaWorker : public Worker {
  protected:
-  RdmaLane(std::shared_ptr<QueuePair> queue, char* mailbox)
-      : queue_(std::move(queue)), mailbox_(mailbox) {}
+  RdmaWorker(std::shared_ptr<QueuePair> queue, char* bounce_buffer)
+      : queue_(std::move(queue)), bounce_buffer_(bounce_buffer) {}
 
   void interrupt() override { queue_->interrupt(); }
 
-  // For a lane that has had nothing to do since `since`.
+  // For a worker that has had nothing to do since `since`.
   void rest(const Channel& channel, i64 since) {
     if (now_ns() - since < channel.tuning().spin_ns) return relax();
     queue_->sleep();
   }
 
-  // Where the next piece of its kind lies in both mailboxes.
+  // Where the next slice of its kind lies in both bounce buffers.
   u64 next_offset(const Channel& channel, bool packed) {
-    const Mailbox layout{channel.tuning().packed_bytes};
-    return packed ? layout.slot(packed_pieces_++) : layout.header(direct_pieces_++);
+    const BounceBuffer layout{channel.tuning().packed_bytes};
+    return packed ? layout.slot(packed_slices_++) : layout.header(direct_slices_++);
   }
 
   const std::shared_ptr<QueuePair> queue_;
-  char* const mailbox_;
+  char* const bounce_buffer_;
 
  private:
-  u64 direct_pieces_ = 0, packed_pieces_ = 0;
+  u64 direct_slices_ = 0, packed_slices_ = 0;
 };
 
-class SendingLane : public RdmaLane {
+class SendingWorker : public RdmaWorker {
  public:
-  SendingLane(std::shared_ptr<QueuePair> queue, char* mailbox, Reach reach)
-      : RdmaLane(std::move(queue), mailbox),
+  SendingWorker(std::shared_ptr<QueuePair> queue, char* bounce_buffer, Reach reach)
+      : RdmaWorker(std::move(queue), bounce_buffer),
         pool_(std::move(reach.pool), "sender's"),
         peer_pool_(std::move(reach.peer_pool), "receiver's"),
-        own_mailbox_(reach.mailbox),
-        peer_mailbox_(reach.peer_mailbox),
+        own_bounce_buffer_(reach.bounce_buffer),
+        peer_bounce_buffer_(reach.peer_bounce_buffer),
         max_write_(reach.max_write) {}
 
  private:
   struct Flight {
-    Piece piece;
+    Slice slice;
     i64 sent_ns;
   };
 
-  // With pieces in flight it sleeps until a credit, not on the bell: the link is busy till then.
-  void run(Channel& channel, Mover& mover) override {
+  // With slices in flight it sleeps until a credit, not on the doorbell: the link is busy till then.
+  void run(Channel& channel, Copier& copier) override {
     for (i64 busy_ns = 0; !channel.stopping();) {
       if (queue_->arrival()) {
-        land(channel, mover);
-      } else if (auto piece = next_piece(channel)) {
-        send(channel, mover, std::move(*piece));
+        land(channel, copier);
+      } else if (auto slice = next_slice(channel)) {
+        send(channel, copier, std::move(*slice));
       } else {
         if (!flights_.empty()) rest(channel, busy_ns);
         continue;
@@ -100,44 +100,44 @@ class SendingLane : public RdmaLane {
     }
   }
 
-  std::optional<Piece> next_piece(Channel& channel) {
+  std::optional<Slice> next_slice(Channel& channel) {
     if (flights_.empty()) return channel.wait();
-    if (flights_.size() == Mailbox::kHeaders || slots_used_ == Mailbox::kSlots ||
+    if (flights_.size() == BounceBuffer::kHeaders || slots_used_ == BounceBuffer::kSlots ||
         flying_bytes_ >= window_) {
       return std::nullopt;
     }
-    const u32 rings = channel.bell().count();
+    const u32 rings = channel.doorbell().count();
     if (rings == rings_when_empty_) return std::nullopt;  // spares the channel's lock while we spin
-    auto piece = channel.take();
-    if (!piece) rings_when_empty_ = rings;
-    return piece;
+    auto slice = channel.take();
+    if (!slice) rings_when_empty_ = rings;
+    return slice;
   }
 
-  void send(Channel& channel, Mover& mover, Piece piece) {
-    const u64 offset = next_offset(channel, piece.packed);
-    std::memcpy(mailbox_ + offset, &piece.frame, sizeof(Frame));
-    const Keyed from = own_mailbox_ + offset, to = peer_mailbox_ + offset;
-    if (piece.packed) {
-      mover.copy(piece, kPack, mailbox_ + offset + Mailbox::kHeaderBytes);
+  void send(Channel& channel, Copier& copier, Slice slice) {
+    const u64 offset = next_offset(channel, slice.packed);
+    std::memcpy(bounce_buffer_ + offset, &slice.frame, sizeof(Frame));
+    const Keyed from = own_bounce_buffer_ + offset, to = peer_bounce_buffer_ + offset;
+    if (slice.packed) {
+      copier.copy(slice, kPack, bounce_buffer_ + offset + BounceBuffer::kHeaderBytes);
       u64 done = 0;
-      const u64 bytes = Mailbox::kHeaderBytes + piece.frame.bytes;
+      const u64 bytes = BounceBuffer::kHeaderBytes + slice.frame.bytes;
       for (; bytes - done > max_write_; done += max_write_)
         queue_->write(from + done, to + done, max_write_);
-      queue_->notify(from + done, to + done, bytes - done, kPackedPiece);
+      queue_->notify(from + done, to + done, bytes - done, kPackedSlice);
       counters.writes += done / max_write_ + 1;
     } else {
-      counters.writes += write_fragments(piece);
-      queue_->notify(from, to, sizeof(Frame), kDirectPiece);
+      counters.writes += write_fragments(slice);
+      queue_->notify(from, to, sizeof(Frame), kDirectSlice);
     }
-    slots_used_ += piece.packed;
-    flying_bytes_ += piece.frame.bytes;
-    flights_.push_back({std::move(piece), now_ns()});
+    slots_used_ += slice.packed;
+    flying_bytes_ += slice.frame.bytes;
+    flights_.push_back({std::move(slice), now_ns()});
   }
 
-  u64 write_fragments(const Piece& piece) {
+  u64 write_fragments(const Slice& slice) {
     QueuePair& queue = *queue_;
     u64 writes = 0;
-    walk(piece, kDirect, 0, [&](u64 src, u64 dst, u64 left) {
+    walk(slice, kDirect, 0, [&](u64 src, u64 dst, u64 left) {
       for (u64 bytes; left; src += bytes, dst += bytes, left -= bytes, ++writes) {
         bytes = std::min(left, max_write_);
         const Keyed from = pool_.find(src, bytes), to = peer_pool_.find(dst, bytes);
@@ -147,37 +147,37 @@ class SendingLane : public RdmaLane {
     return writes;
   }
 
-  void land(Channel& channel, Mover& mover) {
-    if (flights_.empty()) throw LaneError(kViolated, "the peer sent a credit that was not due");
-    auto& [piece, sent_ns] = flights_.front();
+  void land(Channel& channel, Copier& copier) {
+    if (flights_.empty()) throw WorkerError(kViolated, "the peer sent a credit that was not due");
+    auto& [slice, sent_ns] = flights_.front();
     const i64 waited = now_ns() - sent_ns;
-    if (waited < kQuickCredit) window_ = std::min(window_ + piece.frame.bytes, kMostWindow);
+    if (waited < kQuickCredit) window_ = std::min(window_ + slice.frame.bytes, kMostWindow);
     if (waited > kSlowCredit) window_ = std::max(window_ / 2, kLeastWindow);
-    slots_used_ -= piece.packed;
-    flying_bytes_ -= piece.frame.bytes;
-    channel.finish(piece, *this, mover);
+    slots_used_ -= slice.packed;
+    flying_bytes_ -= slice.frame.bytes;
+    channel.finish(slice, *this, copier);
     flights_.pop_front();
     rings_when_empty_.reset();
   }
 
   Keys pool_, peer_pool_;
-  const Keyed own_mailbox_, peer_mailbox_;
+  const Keyed own_bounce_buffer_, peer_bounce_buffer_;
   const u64 max_write_;
   std::deque<Flight> flights_;
   u64 slots_used_ = 0, flying_bytes_ = 0, window_ = kLeastWindow;
   std::optional<u32> rings_when_empty_;
 };
 
-class ReceivingLane : public RdmaLane {
+class ReceivingWorker : public RdmaWorker {
  public:
-  ReceivingLane(std::shared_ptr<QueuePair> queue, char* mailbox)
-      : RdmaLane(std::move(queue), mailbox) {}
+  ReceivingWorker(std::shared_ptr<QueuePair> queue, char* bounce_buffer)
+      : RdmaWorker(std::move(queue), bounce_buffer) {}
 
  private:
-  void run(Channel& channel, Mover& mover) override {
+  void run(Channel& channel, Copier& copier) override {
     for (i64 busy_ns = 0; !channel.stopping();) {
       if (const auto immediate = queue_->arrival()) {
-        receive(channel, mover, *immediate);
+        receive(channel, copier, *immediate);
         queue_->send_empty();
         busy_ns = now_ns();
       } else {
@@ -186,35 +186,35 @@ class ReceivingLane : public RdmaLane {
     }
   }
 
-  void receive(Channel& channel, Mover& mover, u32 immediate) {
-    const bool packed = immediate == kPackedPiece;
-    if (!packed && immediate != kDirectPiece)
-      throw LaneError(kViolated, "the peer sent an unknown immediate");
-    char* const header = mailbox_ + next_offset(channel, packed);
+  void receive(Channel& channel, Copier& copier, u32 immediate) {
+    const bool packed = immediate == kPackedSlice;
+    if (!packed && immediate != kDirectSlice)
+      throw WorkerError(kViolated, "the peer sent an unknown immediate");
+    char* const header = bounce_buffer_ + next_offset(channel, packed);
     Frame frame;  // a copy, because the peer can still write the original
     std::memcpy(&frame, header, sizeof frame);
     if (packed && frame.bytes > channel.tuning().packed_bytes) {
-      throw LaneError(kViolated, "the peer's frame is too long");
+      throw WorkerError(kViolated, "the peer's frame is too long");
     }
     // Also for an ended job, whose writes must not land after its blocks are reused.
-    if (!packed && mover.device()) mover.device()->flush_rdma_writes();
-    auto piece = channel.claim(frame);
-    if (!piece) return;
-    piece->packed = packed;
-    if (packed) mover.copy(*piece, kUnpack, header + Mailbox::kHeaderBytes);
-    channel.finish(*piece, *this, mover);
+    if (!packed && copier.device()) copier.device()->flush_rdma_writes();
+    auto slice = channel.claim(frame);
+    if (!slice) return;
+    slice->packed = packed;
+    if (packed) copier.copy(*slice, kUnpack, header + BounceBuffer::kHeaderBytes);
+    channel.finish(*slice, *this, copier);
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Lane> make_rdma_sending_lane(std::shared_ptr<QueuePair> queue, char* mailbox,
+std::unique_ptr<Worker> make_rdma_sending_worker(std::shared_ptr<QueuePair> queue, char* bounce_buffer,
                                              Reach reach) {
-  return std::make_unique<SendingLane>(std::move(queue), mailbox, std::move(reach));
+  return std::make_unique<SendingWorker>(std::move(queue), bounce_buffer, std::move(reach));
 }
 
-std::unique_ptr<Lane> make_rdma_receiving_lane(std::shared_ptr<QueuePair> queue, char* mailbox) {
-  return std::make_unique<ReceivingLane>(std::move(queue), mailbox);
+std::unique_ptr<Worker> make_rdma_receiving_worker(std::shared_ptr<QueuePair> queue, char* bounce_buffer) {
+  return std::make_unique<ReceivingWorker>(std::move(queue), bounce_buffer);
 }
 
 }  // namespace kvxfer

@@ -13,7 +13,7 @@ import msgpack
 
 from kvxfer.errors import SetupError, printable
 from kvxfer.protocol.wire import Message, encode
-from kvxfer.transport.fd_passing import _short_path
+from kvxfer.transport.fd_passing import short_path
 from kvxfer.util.forks import close_in_children
 from kvxfer.util.limits import MAX_MESSAGE_BYTES, MAX_PEERS
 
@@ -42,7 +42,7 @@ def listen(path: Path) -> Iterator[socket.socket]:
         listener = undo.enter_context(socket.socket(socket.AF_UNIX))
         close_in_children(listener.fileno())
         try:
-            name = f"{undo.enter_context(_short_path(str(path.parent)))}/{path.name}"
+            name = f"{undo.enter_context(short_path(str(path.parent)))}/{path.name}"
             _remove_stale(path, name)
             listener.bind(name)
             undo.callback(_remove_own, name, os.lstat(name))
@@ -62,7 +62,7 @@ def greet(path: Path, request: str, timeout: float) -> Greeting:
         connection.settimeout(timeout)
         unpacker = new_unpacker()
         try:
-            with _short_path(str(path.parent)) as directory:
+            with short_path(str(path.parent)) as directory:
                 connection.connect(f"{directory}/{path.name}")
             if peer_ids(connection)[1] != os.geteuid():
                 raise PermissionError

@@ -13,14 +13,16 @@ from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import count_segments, plan
 from kvxfer.plan.tables import read_tables
+from kvxfer.protocol.choice import Mode
 from kvxfer.settings import Network
-from kvxfer.transport.base import Channel, Resources
+from kvxfer.transport import tuning
+from kvxfer.transport.base import Builder, Resources
 
 _REPEATS = 21
 
 
 def measure(tokens: int, layers: int) -> dict[str, Any]:
-    """From two scattered lists of blocks to a job that lanes can run: TP 4 to 2, block 16 to 24."""
+    """From two scattered block tables to a job for the workers: TP 4 to 2, block 16 to 24."""
     spec, rng = CacheSpec(layers, 8, 128, 16, "bfloat16", tp_size=4), np.random.default_rng(0)
     pools = [
         dense_placement(each, tokens // 8, on_gpu=False)
@@ -30,17 +32,18 @@ def measure(tokens: int, layers: int) -> dict[str, Any]:
     blocks = [table[: -(-tokens // size)] for table, size in zip(blocks, (16, 24), strict=True)]
     # No byte of a pool is touched, so addresses are enough.
     memory = Memory(layout.dst, (1 << 40,), None, None)
-    local = Resources(memory, Network(), _core.EventQueue(), None, None, None, False)
-    native = Channel(0, local, layout, False).build(peer_addresses=(2 << 40,), direct_bytes=1 << 20)
+    resources = Resources(memory, Network(), _core.EventQueue(), None, None, None, False)
+    builder, numbers = Builder(resources, layout, sending=False), tuning.pull_on_host(layout)
+    native = builder.build(Mode.PULL, numbers, peer_addresses=(2 << 40,)).native
     (overlap,), spent = layout.overlaps, []
-    for ticket in range(_REPEATS):
+    for epoch in range(_REPEATS):
         start = time.perf_counter()
         src, dst = (
             read_tables(pool, table, tokens, 0, tokens)[""]
             for pool, table in zip(pools, blocks, strict=True)
         )
-        job = native.start(ticket, [count_segments(overlap, range(tokens))], 0, 0, -1)
+        job = native.start(epoch, [count_segments(overlap, range(tokens))], 0, 0, -1)
         native.append(job, 0, plan(overlap, range(tokens), src, dst, 0, tokens))
         spent.append(time.perf_counter() - start)
-        native.cancel(ticket)
+        native.cancel(epoch)
     return {"tokens": tokens, "layers": layers, "ms": statistics.median(spent) * 1e3}

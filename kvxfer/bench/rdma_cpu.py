@@ -16,7 +16,7 @@ FRAGMENTS = REFERENCE.num_layers * REQUESTS * BLOCKS * 4  # K, V and their scale
 
 
 def measure(pattern: str, iterations: int) -> dict[str, Any]:
-    """Return medians. The time is the whole process's: planning, and the lanes of both ends."""
+    """Return medians. The time is the whole process's: planning, and the workers of both sides."""
     # No byte of a pool is touched, so addresses are enough.
     placement = dense_placement(REFERENCE, POOL_BLOCKS, on_gpu=False)
     src, dst = (Memory(placement, (address,), None, None) for address in (1 << 40, 2 << 40))
@@ -27,14 +27,14 @@ def measure(pattern: str, iterations: int) -> dict[str, Any]:
             start = time.process_time()
             rig.move(requests, BLOCKS * REFERENCE.block_size)
             seconds.append(time.process_time() - start)
-        nbytes, _, _, writes, _ = rig.sender.native.counters()[0]
+        (counted,) = rig.sender.native.counters()
     cpu = statistics.median(seconds)
     return {
         "pattern": pattern,
         "fragments": FRAGMENTS,
-        "writes": writes // iterations,
+        "writes": counted.writes // iterations,
         "ns_per_fragment": cpu / FRAGMENTS * 1e9,
-        "gb_per_cpu_second": nbytes / iterations / cpu / 1e9,
+        "gb_per_cpu_second": counted.nbytes / iterations / cpu / 1e9,
     }
 
 

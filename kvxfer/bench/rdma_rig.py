@@ -1,4 +1,4 @@
-"""The real RDMA lanes between two pools of this process, over queue pairs that have no NIC."""
+"""The real RDMA workers between two pools of this process, over queue pairs that have no NIC."""
 
 import select
 from collections.abc import Sequence
@@ -8,22 +8,23 @@ from itertools import count
 from kvxfer.cache.memory import Memory
 from kvxfer.errors import TransferError
 from kvxfer.gpu.device import open_device
-from kvxfer.native import EventKind, _core
+from kvxfer.native import _core, _fake_verbs
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import Table, count_segments, plan
+from kvxfer.protocol.choice import Mode
 from kvxfer.settings import Network
-from kvxfer.transport.base import Channel, Resources
+from kvxfer.transport import tuning
+from kvxfer.transport.base import Builder, Channel, Resources
 from kvxfer.transport.progress_table import ProgressTable
-from kvxfer.transport.rdma import tuning
 from kvxfer.transport.rdma.nic_info import Span, merge_overlaps
 
-MAILBOX_KEY = 0
+BOUNCE_KEY = 0
 
 
 class Rig(ExitStack):
-    """One lane at each end, for caches of one group.
+    """One worker on each side, for caches of one group.
 
-    `write` is the address of a `StandInWrite` (native/rdma_queue.h) that plays the NIC; without
+    `write` is the address of a `Write` (native/rdma/fake_verbs.cc) that plays the NIC; without
     one, direct writes are posted and dropped. `spans` are the two pools' registrations.
     """
 
@@ -38,64 +39,59 @@ class Rig(ExitStack):
         max_write: int = 1 << 30,
     ) -> None:
         super().__init__()
-        self._route = LayoutMap(src.placement, dst.placement)
+        self._layout = LayoutMap(src.placement, dst.placement)
         self._layers = src.placement.spec.held_layers
-        self._outbox, self._tickets = _core.EventQueue(), count()
-        self._board = ProgressTable(len(self._layers))
-        self.callback(self._board.close)
-        watcher = _core.StreamWatcher(None, self._outbox)
-        self._announcer = _core.Publisher(self._board.native, self._layers, watcher)
-        self.sender, outgoing = self._end(src, None if staged else dst.addresses, staged, True)
-        self.receiver, incoming = self._end(dst, None, staged, False)
-        pools = spans or (_whole(src), _whole(dst))
-        queues = _core.rdma_stand_ins(write)
-        _core.add_rdma_receiving_lane(self.receiver.native, queues[1], incoming)
-        _core.add_rdma_sending_lane(
-            self.sender.native, queues[0], outgoing, incoming, *pools, max_write
+        self._events, self._epochs = _core.EventQueue(), count()
+        self._table = ProgressTable(len(self._layers))
+        self.callback(self._table.close)
+        watcher = _core.StreamWatcher(None, self._events)
+        self._publisher = _core.Publisher(self._table.native, self._layers, watcher)
+        self._cable = _fake_verbs.Cable(write)
+        self._buffers: list[_core.Buffer] = []
+        self.receiver, queue, incoming = self._side(dst, None, staged, False)
+        native = self.receiver.native
+        native.add(_core.rdma_receiving_worker(native, queue, incoming))
+        self.sender, queue, outgoing = self._side(
+            src, None if staged else dst.addresses, staged, True
         )
-        self.callback(self.receiver.stop_lanes)
-        self.callback(self.sender.stop_lanes)
+        native, pools = self.sender.native, spans or (_whole(src), _whole(dst))
+        native.add(_core.rdma_sending_worker(native, queue, outgoing, incoming, *pools, max_write))
 
     def move(self, requests: Sequence[tuple[Table, Table]], num_tokens: int) -> None:
-        """Plan requests from their block tables, announce each layer, and wait for both ends."""
-        (overlap,), leases = self._route.overlaps, []
-        for slot, tables in enumerate(requests):
-            ticket, lease = next(self._tickets), self._announcer.open(slot, num_tokens)
-            self._board.native.subscribe(slot, self.sender.bell)
-            leases.append(lease)
+        """Plan requests from their block tables, publish each layer, and wait for both sides."""
+        (overlap,), slots = self._layout.overlaps, []
+        for index, tables in enumerate(requests):
+            epoch, slot = next(self._epochs), self._publisher.open(index, num_tokens)
+            self._table.native.subscribe(index, self.sender.doorbell)
+            slots.append(slot)
             segments = plan(overlap, range(num_tokens), *tables, 0, num_tokens)
             totals = [count_segments(overlap, range(num_tokens))]
-            for end in (self.receiver.native, self.sender.native):
-                end.append(end.start(ticket, totals, slot, lease.generation, -1), 0, segments)
+            for side in (self.receiver.native, self.sender.native):
+                side.append(side.start(epoch, totals, index, slot.generation, -1), 0, segments)
         for layer in self._layers:
-            self._announcer.announce(layer, leases, 0)
+            self._publisher.publish(layer, slots, 0)
         waiting = 2 * len(requests)
         while waiting:
-            if not select.select([self._outbox.fd], [], [], 60)[0]:
-                raise TransferError("expired", "the lanes made no progress")
-            for report, _, _, text in self._outbox.take():
-                if report != EventKind.MOVED:
-                    raise TransferError("link_lost", f"{EventKind(report).name}: {text}")
+            if not select.select([self._events.fd], [], [], 60)[0]:
+                raise TransferError("expired", "the workers made no progress")
+            for event in self._events.take():
+                if event.kind is not _core.EventKind.MOVED:
+                    raise TransferError("link_lost", f"{event.kind.name}: {event.text}")
                 waiting -= 1
 
-    def _end(
+    def _side(
         self, memory: Memory, peer_addresses: Sequence[int] | None, staged: bool, sending: bool
-    ) -> tuple[Channel, Span]:
+    ) -> tuple[Channel, _core.QueuePair, Span]:
         device = None if memory.gpu is None else open_device(memory.gpu)
-        local = Resources(
-            memory=memory,
-            network=Network(),
-            outbox=self._outbox,
-            device=device,
-            board=self._board if sending else None,
-            listen_host=None,
-            copy_at_end=False,
-        )
-        channel = Channel(sending, local, self._route, checksum=False)
-        native = tuning.build(channel, peer_addresses, staged=staged)
-        buffer = _core.Buffer(device, _core.mailbox_bytes(native))
-        self.callback(id, buffer)  # keeps it until the lanes have stopped
-        return channel, Span(buffer.address, buffer.size, buffer.address, MAILBOX_KEY)
+        resources = Resources(memory, Network(), self._events, device, self._table, None, False)
+        builder = Builder(resources, self._layout, sending=sending)
+        numbers = tuning.rdma(self._layout, staged=staged)
+        channel = builder.build(Mode.WRITE, numbers, peer_addresses=peer_addresses)
+        buffer = _core.Buffer(device, _core.bounce_buffer_bytes(channel.native))
+        self._buffers.append(buffer)
+        self.enter_context(builder.cleanup)
+        queue = _core.QueuePair(self._cable.ibv_qp(sending), _fake_verbs.LIBRARY)
+        return channel, queue, Span(buffer.address, buffer.size, buffer.address, BOUNCE_KEY)
 
 
 def _whole(memory: Memory) -> list[Span]:

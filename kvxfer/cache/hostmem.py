@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import weakref
+from contextlib import suppress
 
 import numpy as np
 
@@ -25,7 +26,8 @@ class Mapping:
         self.address = int(np.frombuffer(self.map, np.uint8).ctypes.data)
 
     def close(self) -> None:
-        self.map.close()
+        with suppress(BufferError):  # a native view still uses it, and will be the last
+            self.map.close()
 
 
 class SharedMemory(Mapping):

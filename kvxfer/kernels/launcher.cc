@@ -153,13 +153,20 @@ class Launch {
 
 }  // namespace
 
-// `_launcher.pyi` describes this.
 NB_MODULE(_launcher, m) {
+  using namespace nb::literals;
   nb::set_leak_warnings(false);  // torch's operator registry keeps plans to the end
-  m.def("use_tensor_type", &use_tensor_type);
-  m.def("signature", &signature);
+  m.def("use_tensor_type", &use_tensor_type, "Call once, before the rest.");
+  m.def("signature", &signature,
+        nb::sig("def signature(tensors: tuple[object, ...], data_from: int, /) -> bytes | None"),
+        "Encode shapes, strides, dtypes, devices, and the alignment of `tensors[data_from:]`.\n\n"
+        "None if one is no dense tensor of up to five axes.");
   nb::class_<Launch>(m, "Launch")
-      .def(nb::init<std::array<uintptr_t, 4>, uintptr_t, uintptr_t, uint32_t, uint32_t, uint32_t, bool,
-                    std::vector<Launch::Address>, std::vector<int64_t>>())
-      .def("run", &Launch::run);
+      .def(nb::init<std::array<uintptr_t, 4>, uintptr_t, uintptr_t, uint32_t, uint32_t, uint32_t,
+                    bool, std::vector<Launch::Address>, std::vector<int64_t>>(),
+           "driver"_a, "context"_a, "function"_a, "blocks"_a, "threads"_a, "shared_bytes"_a,
+           "early_start"_a, "addresses"_a, "constants"_a)
+      .def("run", &Launch::run,
+           nb::sig("def run(self, tensors: tuple[object, ...], floats: tuple[float, ...], /) -> None"),
+           "Launch on torch's current stream, with one struct: addresses, floats, constants.");
 }

@@ -8,7 +8,7 @@
 namespace kvxfer {
 namespace {
 
-// Adds the fragments that each segment starts in one plane. Most have the same form of strided.
+// Adds the fragments that each segment starts in one plane. Most have copies of the same form.
 void count_fragments(const Shape shape, const Segment* segments, u32 count, Mode view, u64* out) {
   StridedCopy strided{};
   i64 src_end = -1, dst_end = -1;
@@ -17,8 +17,8 @@ void count_fragments(const Shape shape, const Segment* segments, u32 count, Mode
     if (!i || segment.rows != segments[i - 1].rows) strided = make_copy(shape, segment, view);
     const i64 src = segment.src_block * shape.src.block + segment.src_row * shape.src.row;
     const i64 dst = segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row;
-    out[i] +=
-        strided.fragments() - ((view == kUnpack || src == src_end) & (view == kPack || dst == dst_end));
+    out[i] += strided.fragments() -
+              ((view == kUnpack || src == src_end) & (view == kPack || dst == dst_end));
     const bool whole = strided.fragments() == 1;
     src_end = whole ? src + strided.bytes : -1, dst_end = whole ? dst + strided.bytes : -1;
   }
@@ -26,20 +26,25 @@ void count_fragments(const Shape shape, const Segment* segments, u32 count, Mode
 
 }  // namespace
 
-Channel::Channel(u64 id, LayoutMap layout, Tuning tuning, std::optional<ProgressTable> progress_table, u32 doorbell,
-                 std::shared_ptr<Device> device, std::shared_ptr<EventQueue> events)
+Channel::Channel(u64 id, LayoutMap layout, Tuning tuning, bool sending, bool checksum, bool copy_at_end,
+                 const ProgressTable* table, u32 doorbell, std::shared_ptr<Device> device,
+                 std::shared_ptr<EventQueue> events)
     : id_(id),
       layout_(std::move(layout)),
       tuning_(tuning),
-      progress_table_(progress_table),
-      doorbell_(progress_table ? &progress_table->doorbell(doorbell) : &own_doorbell_),
+      sending_(sending),
+      checksum_(checksum),
+copy_at_end_(copy_at_end),
+      table_(table ? table->shared_from_this() : nullptr),
+      mapping_(table ? table->mapping() : nullptr),
+      doorbell_(table ? &table->doorbell(doorbell) : &own_doorbell_),
       device_(std::move(device)),
       events_(std::move(events)) {
   const Layer* last = nullptr;
   for (Layer& layer : layout_.layers) {
     if (layer.planes.empty() || layer.planes.size() > kMaxParts ||
-        (progress_table && layer.watermark >= progress_table->num_layers())) {
-      throw std::invalid_argument("the route does not fit the board");
+        (table && (!mapping_ || layer.watermark >= table->num_layers()))) {
+      throw std::invalid_argument("the layout map does not fit the progress table");
     }
     for (const Plane& plane : layer.planes)
       layer.row_bytes += layout_.shapes.at(plane.shape).row_bytes();
@@ -51,7 +56,7 @@ Channel::Channel(u64 id, LayoutMap layout, Tuning tuning, std::optional<Progress
   }
 }
 
-void Channel::add_worker(std::unique_ptr<Worker> owned) {
+void Channel::add(std::unique_ptr<Worker> owned) {
   std::lock_guard lock(workers_mutex_);
   if (stopping()) return;
   Worker* worker = workers_.emplace_back(std::move(owned)).get();
@@ -79,11 +84,27 @@ void Channel::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
+void Channel::free_workers() {
+  counters();
+  workers_.clear();
+  doorbell_ = &own_doorbell_;
+  table_.reset(), mapping_.reset();
+}
+
+std::vector<Counters> Channel::counters() {
+  if (!workers_.empty()) counted_.clear();
+  for (const auto& worker : workers_) {
+    const auto& c = worker->counters;
+    counted_.push_back({c.nbytes, c.direct, c.packed, c.writes, c.errors});
+  }
+  return counted_;
+}
+
 std::shared_ptr<Job> Channel::start(u64 epoch, const std::vector<u32>& totals, u32 slot,
                                     u64 generation, int only) {
   auto job = std::make_shared<Job>();
   job->epoch = epoch;
-  job->slot = progress_table_ ? &progress_table_->slot(slot) : nullptr;
+  job->slot = table_ ? &table_->slot(slot) : nullptr;
   job->generation = generation;
   for (u32 total : totals) {
     Table& table = job->tables.emplace_back();
@@ -98,7 +119,7 @@ std::shared_ptr<Job> Channel::start(u64 epoch, const std::vector<u32>& totals, u
     job->layers[i].wanted = total && (only < 0 || u32(only) == i);
     job->remaining += job->layers[i].wanted ? total : 0;
   }
-  if (device_ && progress_table_ && !tuning_.sending) doorbell_->ring();  // it wakes while the job is planned
+  if (device_ && table_ && !sending_) doorbell_->ring();  // it wakes while the job is planned
   std::lock_guard lock(mutex_);
   if (!job->remaining || by_epoch_.count(epoch))
     throw std::invalid_argument("an empty or known job");
@@ -116,8 +137,10 @@ void Channel::append(Job& job, u32 overlap, const Segment* segments, u32 count) 
   std::copy_n(segments, count, &table.segments[table.known]);
   u64* const fragments = &table.fragments_before[table.known];
   std::fill_n(fragments + 1, count, 0);
+  // Only the sides that this endpoint addresses can split a fragment.
+  const Mode view = layout_.both_sides ? kDirect : sending_ ? kPack : kUnpack;
   for (const Plane& plane : layer.planes) {
-    count_fragments(layout_.shapes[plane.shape], segments, count, tuning_.view, fragments + 1);
+    count_fragments(layout_.shapes[plane.shape], segments, count, view, fragments + 1);
   }
   std::partial_sum(fragments, fragments + count + 1, fragments);
   const u64 bytes = (segments[count - 1].position + segments[count - 1].rows) * layer.row_bytes;
@@ -127,8 +150,9 @@ void Channel::append(Job& job, u32 overlap, const Segment* segments, u32 count) 
     table.packed = bytes / fragments[count] < tuning_.pack_below;
     job.exhausted = false;
   }
-  const bool small = job.tables.size() == 1 && bytes * layout_.layers.size() <= tuning_.inline_bytes;
-  if (progress_table_ && !(small && copy_inline(job))) doorbell_->ring();
+  const bool small =
+      job.tables.size() == 1 && bytes * layout_.layers.size() <= tuning_.inline_bytes;
+  if (table_ && !(small && copy_inline(job))) doorbell_->ring();
 }
 
 // Waking a worker would take longer than the copy. Returns true if nothing is left for the workers.
@@ -176,7 +200,7 @@ bool Channel::find_slice(const std::shared_ptr<Job>& job, Slice& slice) {
   job->publications = publications;
   job->exhausted = true;
   const u32 count = layout_.layers.size();
-  for (u32 i = 0; tuning_.copy_at_end && i < count; ++i) {
+  for (u32 i = 0; copy_at_end_ && i < count; ++i) {
     if (job->layers[i].wanted && available(*job, i) < job->tables[layout_.layers[i].overlap].total)
       return false;
   }
@@ -209,8 +233,8 @@ bool Channel::find_slice(const std::shared_ptr<Job>& job, Slice& slice) {
     }
     for (u32 i = first; i < last; ++i) job->layers[i].taken = end;
     job->exhausted = false;
-    slice = hand_out(
-        job, {job->epoch, first, last - first, begin, end - begin, (last - first) * bytes});
+    slice = hand_out(job,
+                     {job->epoch, first, last - first, begin, end - begin, (last - first) * bytes});
     return true;
   }
   return false;
@@ -226,7 +250,8 @@ std::optional<Slice> Channel::take(bool in_turns) {
     const u64 segments = u64(slice.frame.layers) * slice.frame.segments;
     const bool more = jobs_.size() > 1 || job->remaining > segments;
     lock.unlock();
-    if (more && several_workers_) doorbell_->ring();  // a ring wakes one worker, which wakes the next
+    if (more && several_workers_)
+      doorbell_->ring();  // a ring wakes one worker, which wakes the next
     return slice;
   }
   return std::nullopt;
@@ -236,7 +261,7 @@ std::optional<Slice> Channel::wait() {
   for (i64 spin_ns = tuning_.spin_ns;;) {
     const u32 seen = doorbell_->count();
     if (stopping()) return std::nullopt;
-    if (auto slice = take()) return slice;
+    if (auto slice = take(/*in_turns=*/false)) return slice;
     doorbell_->wait(seen, spin_ns, (busy_ ? 100 : 1000) * kMillisecond);
     spin_ns = doorbell_->count() == seen ? 0 : tuning_.spin_ns;
   }
@@ -302,11 +327,9 @@ Slice Channel::hand_out(const std::shared_ptr<Job>& job, Frame frame) {
 
 void Channel::finish(Slice& slice, Worker& worker, Copier& copier) {
   std::vector<u64> sums;
-  if (tuning_.checksum && !slice.cancelled())
-    sums = copier.checksum(slice, tuning_.sending ? kPack : kUnpack);
-  worker.counters.bytes += slice.frame.bytes;
-  (slice.packed ? worker.counters.packed_fragments : worker.counters.direct_fragments) +=
-      slice.fragments;
+  if (checksum_ && !slice.cancelled()) sums = copier.checksum(slice, sending_ ? kPack : kUnpack);
+  worker.counters.nbytes += slice.frame.bytes;
+  (slice.packed ? worker.counters.packed : worker.counters.direct) += slice.fragments;
   const i64 now = now_ns();
   Job& job = *slice.job;
   std::unique_lock lock(mutex_);

@@ -4,18 +4,18 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <mutex>
 #include <stdexcept>
 #include <string>
 #include <system_error>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "strided_copy.h"
 
 namespace kvxfer {
 
-// Mirrored by `kvxfer.native.EventKind`.
 enum EventKind : int {
   kMoved,     // a job moved all of its bytes
   kStopped,   // a cancelled job touches the pool no more
@@ -32,37 +32,44 @@ struct WorkerError : std::runtime_error {
   EventKind kind;
 };
 
+struct Event {
+  EventKind kind;
+  u64 channel;
+  u64 epoch;  // the job's; for kPassed, the token that `StreamWatcher::gate` was given
+  std::string text;
+};
+
+// Any thread may post or take. `fd` is readable, or about to be, whenever events are pending.
 class EventQueue {
  public:
-  using Entry = std::tuple<int, u64, u64, std::string>;  // event, channel, epoch, text
-
   EventQueue() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   }
   ~EventQueue() { close(fd_); }
   int fd() const { return fd_; }
+  bool pending() const { return pending_.load(); }
 
   void post(EventKind kind, u64 channel, u64 epoch, std::string text = {}) {
     std::unique_lock lock(mutex_);
-    entries_.emplace_back(kind, channel, epoch, std::move(text));
-    if (entries_.size() > 1) return;
+    events_.push_back({kind, channel, epoch, std::move(text)});
+    if (pending_.exchange(true)) return;
     lock.unlock();
     eventfd_write(fd_, 1);
   }
 
-  std::vector<Entry> take() {
+  std::vector<Event> take() {
     eventfd_t count;
-    eventfd_read(fd_, &count);
-    std::vector<Entry> taken;
+    eventfd_read(fd_, &count);  // first, so that it clears no wake-up of an event that stays behind
     std::lock_guard lock(mutex_);
-    taken.swap(entries_);
-    return taken;
+    pending_ = false;
+    return std::exchange(events_, {});
   }
 
  private:
   const int fd_;
   std::mutex mutex_;
-  std::vector<Entry> entries_;
+  std::vector<Event> events_;
+  std::atomic<bool> pending_{false};
 };
 
 }  // namespace kvxfer

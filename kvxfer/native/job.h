@@ -28,6 +28,7 @@ struct Layer {
 struct LayoutMap {
   std::vector<Shape> shapes;
   std::vector<Layer> layers;
+  bool both_sides;  // the planes have the peer's addresses too
 };
 
 // An overlap's segments. Those below `known` never change, so workers read them without a lock.
@@ -85,8 +86,8 @@ struct Slice {
   bool cancelled() const { return job->cancelled.load(std::memory_order_relaxed); }
 };
 
-// Calls visit(layer, part, shape, src, dst) for each plane, with the addresses that a strided's offsets
-// add to. `dense` is where the packed side, if there is one, starts.
+// Calls visit(layer, part, shape, src, dst) for each plane, with the addresses that a strided's
+// offsets add to. `dense` is where the packed side, if there is one, starts.
 template <typename Visit>
 void for_each_plane(const Slice& slice, Mode mode, u64 dense, Visit&& visit) {
   const i64 rows = slice.rows();
@@ -112,7 +113,8 @@ void walk_plane(const Slice& slice, Mode mode, const Shape& shape, u64 src, u64 
       for (u32 m = 0; m < strided.middle.count; ++m) {
         u64 from = src + strided.src + o * strided.outer.src + m * strided.middle.src;
         u64 to = dst + strided.dst + o * strided.outer.dst + m * strided.middle.dst;
-        for (u32 i = 0; i < strided.inner.count; ++i, from += strided.inner.src, to += strided.inner.dst) {
+        for (u32 i = 0; i < strided.inner.count;
+             ++i, from += strided.inner.src, to += strided.inner.dst) {
           if (from != run_src + run_bytes || to != run_dst + run_bytes) {
             if (run_bytes) emit(run_src, run_dst, run_bytes);
             run_src = from, run_dst = to, run_bytes = 0;

@@ -49,8 +49,7 @@ __device__ __forceinline__ void locate(const StridedCopy& strided, u32 at, i64& 
 template <typename T, bool kContiguous, int kInFlight>
 __device__ __forceinline__ void copy(const Tile& tile) {
   constexpr u32 kStep = 32 * sizeof(T);
-  for (u32 at = tile.begin + threadIdx.x % 32 * sizeof(T); at < tile.end;
-       at += kInFlight * kStep) {
+  for (u32 at = tile.begin + threadIdx.x % 32 * sizeof(T); at < tile.end; at += kInFlight * kStep) {
     T values[kInFlight];
     i64 targets[kInFlight];
 #pragma unroll
@@ -87,8 +86,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   Tile tile;
   if (!find_tile(launch, tile)) return;
   const StridedCopy& strided = tile.strided;
-  const u64 bits = (tile.src + strided.src) | (tile.dst + strided.dst) | strided.bytes | strided.inner.src |
-                   strided.inner.dst | strided.middle.src | strided.middle.dst | strided.outer.src | strided.outer.dst;
+  const u64 bits = (tile.src + strided.src) | (tile.dst + strided.dst) | strided.bytes |
+                   strided.inner.src | strided.inner.dst | strided.middle.src | strided.middle.dst |
+                   strided.outer.src | strided.outer.dst;
   if (bits % 16 == 0) {
     strided.fragments() == 1 ? copy<uint4, true, 8>(tile) : copy<uint4, false, 4>(tile);
   } else if (bits % 4 == 0) {

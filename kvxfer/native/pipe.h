@@ -20,7 +20,6 @@ class Pipe {
   virtual void interrupt() = 0;
 };
 
-// The caller keeps the socket open, or the ring mapped, until the worker has stopped.
 std::unique_ptr<Pipe> make_socket_pipe(int fd);
 std::unique_ptr<Pipe> make_ring_pipe(u64 address, size_t bytes);
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
+#include <mutex>
 #include <stdexcept>
 
 #include "doorbell.h"
@@ -23,10 +25,23 @@ struct alignas(64) Slot {
 };
 
 // A view of memory that Python maps. Peers map the slots read-only and the doorbells writable.
-class ProgressTable {
+class ProgressTable : public std::enable_shared_from_this<ProgressTable> {
  public:
-  ProgressTable(u64 slots, u64 doorbells, u32 num_slots, u32 num_layers)
-      : slots_(slots), doorbells_(doorbells), num_slots_(num_slots), num_layers_(num_layers) {}
+  // The memory stays mapped as long as anything shares `mapping`.
+  ProgressTable(std::shared_ptr<void> mapping, u64 slots, u64 size, u64 doorbells, u32 num_layers)
+      : mapping_(std::move(mapping)),
+        slots_(slots),
+        doorbells_(doorbells),
+        num_slots_(size / slot_bytes(num_layers)),
+        num_layers_(num_layers) {}
+
+  const std::shared_ptr<void>& mapping() const { return mapping_; }
+  bool is_open() const { return bool(mapping_); }
+  // Lets go of the mapping. From then on `revoke`, `subscribe` and a publisher do nothing.
+  void close() {
+    std::lock_guard lock(mutex);
+    mapping_.reset();
+  }
 
   static size_t slot_bytes(u32 num_layers) {
     return sizeof(Slot) + (4 * num_layers + 63) / 64 * 64;
@@ -39,11 +54,11 @@ class ProgressTable {
   }
 
   Doorbell& doorbell(u32 index) const {
-    if (index >= kDoorbells) throw std::invalid_argument("no such bell");
+    if (index >= kDoorbells) throw std::invalid_argument("no such doorbell");
     return reinterpret_cast<Doorbell*>(doorbells_)[index];
   }
 
-  u64 open(u32 index) const {
+  u64 reset(u32 index) const {
     Slot& entry = slot(index);
     const u64 generation = entry.generation.fetch_add(1) + 1;
     for (auto& bits : entry.listeners) bits.store(0, std::memory_order_relaxed);
@@ -51,11 +66,13 @@ class ProgressTable {
     return generation;
   }
 
-  void revoke(u32 index) const { slot(index).generation.fetch_add(1); }
+  void revoke(u32 index) const {
+    if (is_open()) slot(index).generation.fetch_add(1);
+  }
 
   void subscribe(u32 index, u32 doorbell_index) const {
     doorbell(doorbell_index);
-    slot(index).listeners[doorbell_index / 64].fetch_or(1ull << doorbell_index % 64);
+    if (is_open()) slot(index).listeners[doorbell_index / 64].fetch_or(1ull << doorbell_index % 64);
   }
 
   void ring(const u64 (&listeners)[kDoorbells / 64]) const {
@@ -66,7 +83,10 @@ class ProgressTable {
     }
   }
 
+  std::mutex mutex;  // orders publishing against the closing of a slot, or of the table
+
  private:
+  std::shared_ptr<void> mapping_;
   u64 slots_, doorbells_;
   u32 num_slots_, num_layers_;
 };

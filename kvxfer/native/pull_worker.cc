@@ -5,9 +5,6 @@
 namespace kvxfer {
 namespace {
 
-// Enough to keep the GPU busy. With more, layers would leave one by one instead of together.
-constexpr size_t kSlicesInFlight = 3;
-
 class PullWorker : public Worker {
   void run(Channel& channel, Copier& copier) override {
     if (copier.device()) return run_on_device(channel, copier, *copier.device());
@@ -27,8 +24,8 @@ class PullWorker : public Worker {
       std::optional<Slice> slice;
       if (running.empty()) {
         slice = channel.wait();
-      } else if (running.size() < kSlicesInFlight && !channel.stopping()) {
-        slice = channel.take(/*in_turns=*/true);
+      } else if (running.size() < channel.tuning().depth && !channel.stopping()) {
+        slice = channel.take(channel.tuning().in_turns);
       }
       if (slice) {
         next->start(*slice, kDirect);

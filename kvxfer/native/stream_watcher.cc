@@ -38,9 +38,9 @@ void StreamWatcher::after(u64 stream, Action action) {
   arrived_.notify_one();
 }
 
-bool StreamWatcher::gate(u64 stream, u64 epoch) {
+bool StreamWatcher::gate(u64 stream, u64 token) {
   if (idle(stream)) return true;
-  after(stream, [this, epoch] { return events_->post(kPassed, 0, epoch), true; });
+  after(stream, [this, token] { return events_->post(kPassed, 0, token), true; });
   return false;
 }
 

@@ -26,8 +26,8 @@ class StreamWatcher {
   // even then, and so a context switch when two processes share it; asking does not.
   bool idle(u64 stream);
   void after(u64 stream, Action action);
-  // Returns true if the stream is idle; otherwise reports kPassed with the epoch when it is.
-  bool gate(u64 stream, u64 epoch);
+  // Returns true if the stream is idle; otherwise reports kPassed with the token when it is.
+  bool gate(u64 stream, u64 token);
   void stop();
 
  private:

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "pipe.h"
 #include "workers.h"
 
 namespace kvxfer {
@@ -15,7 +16,7 @@ class StreamWorker : public Worker {
  public:
   StreamWorker(const Channel& channel, std::unique_ptr<Pipe> pipe)
       : pipe_(std::move(pipe)),
-        sending_(channel.tuning().sending),
+        sending_(channel.sending()),
         staging_(channel.device(), channel.tuning().packed_bytes),
         filler_(nullptr, kFillerBytes) {}
 
@@ -99,8 +100,12 @@ class StreamWorker : public Worker {
 
 }  // namespace
 
-std::unique_ptr<Worker> make_stream_worker(const Channel& channel, std::unique_ptr<Pipe> pipe) {
-  return std::make_unique<StreamWorker>(channel, std::move(pipe));
+std::unique_ptr<Worker> make_socket_worker(const Channel& channel, int fd) {
+  return std::make_unique<StreamWorker>(channel, make_socket_pipe(fd));
+}
+
+std::unique_ptr<Worker> make_ring_worker(const Channel& channel, u64 address, size_t bytes) {
+  return std::make_unique<StreamWorker>(channel, make_ring_pipe(address, bytes));
 }
 
 }  // namespace kvxfer

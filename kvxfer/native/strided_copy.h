@@ -62,19 +62,22 @@ KVXFER_INLINE StridedCopy make_copy(const Shape& shape, const Segment& segment, 
   const Axis rows{segment.rows, shape.src.row, shape.dst.row};
   const Axis heads{shape.heads, shape.src.head, shape.dst.head};
   StridedCopy strided{segment.src_block * shape.src.block + segment.src_row * shape.src.row,
-          segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row,
-          shape.item_bytes,
-          {shape.items, shape.src.item, shape.dst.item},
-          shape.head_outer ? rows : heads,
-          shape.head_outer ? heads : rows};
+                      segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row,
+                      shape.item_bytes,
+                      {shape.items, shape.src.item, shape.dst.item},
+                      shape.head_outer ? rows : heads,
+                      shape.head_outer ? heads : rows};
   const i64 dense = segment.position * shape.row_bytes();
   const i64 middle = strided.bytes * shape.items, outer = middle * strided.middle.count;
   if (mode == kPack) {
-    strided.dst = dense, strided.inner.dst = strided.bytes, strided.middle.dst = middle, strided.outer.dst = outer;
+    strided.dst = dense, strided.inner.dst = strided.bytes, strided.middle.dst = middle,
+    strided.outer.dst = outer;
   } else if (mode == kUnpack) {
-    strided.src = dense, strided.inner.src = strided.bytes, strided.middle.src = middle, strided.outer.src = outer;
+    strided.src = dense, strided.inner.src = strided.bytes, strided.middle.src = middle,
+    strided.outer.src = outer;
   }
-  if (absorb(strided, strided.inner) && absorb(strided, strided.middle)) absorb(strided, strided.outer);
+  if (absorb(strided, strided.inner) && absorb(strided, strided.middle))
+    absorb(strided, strided.outer);
   return strided;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "channel.h"
-#include "pipe.h"
 
 namespace kvxfer {
 
@@ -10,7 +9,9 @@ namespace kvxfer {
 std::unique_ptr<Worker> make_pull_worker();
 // The sender of a pulled transfer only sums its source.
 std::unique_ptr<Worker> make_checksum_worker();
-// Frames and their packed bytes go through a pipe, in the channel's direction.
-std::unique_ptr<Worker> make_stream_worker(const Channel& channel, std::unique_ptr<Pipe> pipe);
+// Frames and their packed bytes go through a socket or a shared ring, in the channel's direction.
+// The caller keeps the socket open, or the ring mapped, until the worker has stopped.
+std::unique_ptr<Worker> make_socket_worker(const Channel& channel, int fd);
+std::unique_ptr<Worker> make_ring_worker(const Channel& channel, u64 address, size_t bytes);
 
 }  // namespace kvxfer

@@ -1,174 +1,197 @@
 """What a transport is given, and what it builds."""
 
+import itertools
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 from kvxfer.cache.memory import Memory
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
+from kvxfer.protocol.choice import Code, Mode
 from kvxfer.settings import Network
+from kvxfer.transport import tuning
 from kvxfer.transport.progress_table import ProgressTable
+from kvxfer.transport.threads import off_thread
+
+Exchange = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+"""Gives our data to the peer's call of the same, in private, and returns its data unchecked.
+
+Both sides make the same number of calls. Raises Unusable once the peer has given up.
+"""
+_channel_ids = itertools.count(1)
 
 
 class Unusable(Exception):
-    """This transport does not work between these two ends. The message says why."""
+    """This transport does not work between these two endpoints. The message says why."""
+
+    def __init__(self, why: str, code: Code = Code.FAILED) -> None:
+        super().__init__(why)
+        self.code = code
 
 
 @dataclass(frozen=True)
 class Resources:
-    """One end's resources."""
+    """What all channels of one endpoint share."""
 
     memory: Memory
     network: Network
-    outbox: _core.EventQueue
+    events: _core.EventQueue
     device: _core.Device | None
-    board: ProgressTable | None
-    """A sender's."""
+    progress_table: ProgressTable | None
+    """Only an endpoint that sends has one."""
     listen_host: str | None
     copy_at_end: bool | None
     """None leaves it to each channel."""
 
-    @property
-    def sending(self) -> bool:
-        return self.board is not None
 
-
-class Talk(Protocol):
-    """The private, authenticated conversation in which two ends build a channel."""
-
-    dialed_host: str | None
-    """The peer's IP address if we dialed it; None if it dialed us."""
-
-    async def swap(self, ours: dict[str, Any]) -> dict[str, Any]:
-        """Give the peer's call of `swap` our data, and return its, which is unchecked.
-
-        Both ends make the same number of calls. Raises Unusable once the peer has given up.
-        """
-
-
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Channel:
-    """One end of the data path of a link. A transport's `open` fills it in."""
+    """One side of the data path between a sender and a receiver."""
+
+    id: int
+    """Names it in the events of `native`."""
+    mode: Mode
+    sending: bool
+    checksum: bool
+    native: _core.Channel
+    cleanup: ExitStack
+    detail: str
+    """How it works, for people: which NICs, or how GPU memory is reached."""
+    doorbell: int
+    """What a sender subscribes a transfer's slot to: the doorbell of the workers that move it."""
+    own_doorbell: int
+    """That of our own workers. It is another only where they sum what the peer pulls."""
+    peer_slots: int = 0
+    """How many slots a pulling receiver finds in the sender's progress table."""
+    control_socket: socket.socket | None = None
+    """A private Unix socket to the peer, idle once the channel is built."""
+    nics: Sequence[str] = ()
+    """Our NIC for each worker, in the order of `native.counters()`; or empty."""
+    num_nics: int = 0
+    """How many are in use, at both endpoints together."""
+    degraded: bool = False
+    """A new channel might use more NICs, so one is tried from time to time."""
+
+    # The negotiation adds these.
+    transport: str = ""
+    merit: tuple[int, int] = (0, 0)
+    choice: str = ""
+    """`named` or `auto`."""
+    why: str = ""
+    """Why this transport was chosen, and `detail`."""
+    fell_back: bool = False
+    """`auto` had to take a slower transport than suits where the two pools are."""
+
+    async def close(self) -> None:
+        """When this returns, neither side's workers touch our pool through the channel.
+
+        Its buffers are freed. `native` still has its counters, and its other calls are harmless.
+        """
+        await off_thread(self.cleanup.close)
+
+
+class Builder:
+    """One try to build one channel. If it fails, closing `cleanup` undoes it."""
 
     def __init__(
-        self, channel_id: int, local: Resources, layout: LayoutMap, checksum: bool
+        self,
+        resources: Resources,
+        layout: LayoutMap,
+        *,
+        sending: bool,
+        checksum: bool = False,
+        dialed_host: str | None = None,
     ) -> None:
-        self.id = channel_id
-        self.local = local
-        self.layout = layout
-        self.checksum = checksum
-        self.native: _core.Channel
-        self.resources = ExitStack()
-        """Closed after the lanes have stopped. From then on the peer must not reach our pool."""
-        self.transport = ""
-        self.detail = ""
-        """How it works, for people: which NICs, or how GPU memory is reached."""
-        self.pulled = False
-        """The receiver reads the sender's pool and board by itself."""
-        self.remote_writes = False
-        """The sender writes the receiver's pool, until it has drained or is cut off."""
-        self.degraded = False
-        """A new channel might get more lanes, so one is tried from time to time."""
-        self.nics: list[str] = []
-        """Our device for each lane, in the order in which they were added; or empty."""
-        self.width = 0
-        """NICs in use at both ends. The wider of two channels is kept."""
-        self.number = 0
-        """Names it on the link."""
-        self.is_open = False
-        self.choice = ""
-        """`named` or `auto`."""
-        self.why = ""
-        """Why this transport was chosen, and `detail`."""
-        self.fell_back = False
-        """`auto` had to take a slower transport than suits where the two pools are."""
-        self.copy_at_end = bool(local.copy_at_end)
-        self.bell = local.board.take_bell(self.resources) if local.board else 0
-        self.peer_slots = 0
-        """How many slots a pulling receiver finds on the sender's board."""
-        self.pulled_bytes = 0
-        """What a pulling receiver has acknowledged."""
-        self.peer_bell: int | None = None
-        """The bell on our board that a pulling receiver waits on."""
-        self.connection: socket.socket | None = None
-        """A private Unix socket to the peer, idle once the channel is built."""
-
-    @property
-    def any_gpu(self) -> bool:
-        return self.layout.src.on_gpu or self.layout.dst.on_gpu
+        self.id = next(_channel_ids)
+        self.resources, self.layout = resources, layout
+        self.sending, self.checksum = sending, checksum
+        self.dialed_host = dialed_host
+        """The peer's IP address if we dialed it; None if it dialed us."""
+        self.copy_at_end = bool(resources.copy_at_end)
+        self.cleanup = ExitStack()
+        self.undo = self.cleanup.enter_context(ExitStack())
+        """Closed after the workers have stopped. From then on the peer must not reach our pool."""
+        self.table = resources.progress_table if sending else None
+        self.doorbell = self.table.take_doorbell(self.undo) if self.table else 0
 
     def build(
         self,
+        mode: Mode,
+        numbers: _core.Tuning,
+        detail: str = "",
         *,
         peer_addresses: Sequence[int] | None = None,
-        peer_board: tuple[_core.ProgressTable, int] | None = None,
-        pack_below: int = 0,
-        direct_bytes: int,
-        packed_bytes: int = 0,
-        spin_ns: int = 0,
-        inline_bytes: int = 0,
-    ) -> _core.Channel:
-        """Make the native channel, still without lanes; `Tuning` in channel.h has the policy.
+        peer_table: _core.ProgressTable | None = None,
+        doorbell: int | None = None,
+        **fields: Any,
+    ) -> Channel:
+        """Make the channel, with any other `fields` of it, and still without workers.
 
-        `peer_addresses` says where lanes find each of the peer's regions, if they address both
-        pools. `peer_board` is a pulling receiver's mapping of the sender's board, and its bell.
+        `peer_addresses` says where workers find each of the peer's regions, if they address both
+        pools. `peer_table` is a pulling receiver's view of the sender's progress table, and
+        `doorbell` is the one there that its workers wait on.
         """
-        local, layout = self.local, self.layout
-        src, dst = local.memory.addresses, peer_addresses
-        sides = (src, dst) if local.sending else (dst, src)
-
-        def address(side: int, place: tuple[int, int]) -> int:
-            starts = sides[side]
-            return 0 if starts is None else starts[place[0]] + place[1]
-
-        board, bell = peer_board or (local.board.native if local.board else None, self.bell)
-        self.native = _core.Channel(
+        doorbell = self.doorbell if doorbell is None else doorbell
+        own_doorbell = doorbell if peer_table else self.doorbell
+        native = _core.Channel(
             id=self.id,
-            shapes=[(*shape.src, *shape.dst, *map(int, shape[2:])) for shape in layout.shapes],
-            layers=[
-                (share, level, [(address(0, p.src), address(1, p.dst), p.shape) for p in planes])
-                for _, share, level, planes in layout.layers
-            ],
-            board=board,
-            bell=bell,
-            device=local.device,
-            outbox=local.outbox,
-            sending=local.sending,
+            layout=self._address(peer_addresses),
+            tuning=numbers,
+            sending=self.sending,
             checksum=self.checksum,
-            both_sides=peer_addresses is not None,
-            pack_below=pack_below,
-            direct_bytes=max(direct_bytes, layout.segment_bytes),
-            packed_bytes=max(packed_bytes, layout.segment_bytes),
-            spin_ns=spin_ns,
-            inline_bytes=inline_bytes,
             copy_at_end=self.copy_at_end,
+            table=self.table.native if self.table else peer_table,
+            doorbell=own_doorbell,
+            device=self.resources.device,
+            events=self.resources.events,
         )
-        return self.native
+        self.cleanup.callback(native.close)
+        fields |= {"id": self.id, "sending": self.sending, "checksum": self.checksum}
+        fields |= {"doorbell": doorbell, "own_doorbell": own_doorbell}
+        return Channel(mode=mode, native=native, cleanup=self.cleanup, detail=detail, **fields)
 
-    def stop_lanes(self) -> None:
-        """Block until no lane runs."""
-        if hasattr(self, "native"):
-            self.native.stop()
+    def build_stream(self, detail: str, **fields: Any) -> Channel:
+        """As `build`, for workers that send frames through sockets or rings."""
+        if staged := self.resources.device is not None:
+            detail += ", GPU memory staged through pinned buffers"
+        return self.build(Mode.STREAM, tuning.stream(self.layout, staged=staged), detail, **fields)
+
+    def _address(self, theirs: Sequence[int] | None) -> _core.LayoutMap:
+        """Return the layout map with addresses in place of regions and offsets."""
+        ours = self.resources.memory.addresses
+        src, dst = (ours, theirs) if self.sending else (theirs, ours)
+
+        def at(starts: Sequence[int] | None, region: int, offset: int) -> int:
+            return 0 if starts is None else starts[region] + offset
+
+        shapes = [
+            _core.Shape(_core.Strides(*shape.src), _core.Strides(*shape.dst), *shape[2:])
+            for shape in self.layout.shapes
+        ]
+        layers = []
+        for _, overlap, watermark, planes in self.layout.layers:
+            placed = [_core.Plane(at(src, *p.src), at(dst, *p.dst), p.shape) for p in planes]
+            layers.append(_core.Layer(overlap, watermark, placed))
+        return _core.LayoutMap(shapes, layers, both_sides=theirs is not None)
 
 
 class Transport(ABC):
-    """One way to move bytes. Its constructor raises SetupError if this end cannot use it."""
+    """One way to move bytes. Its constructor raises SetupError if this endpoint cannot use it."""
 
-    name: ClassVar[str]
-
-    def __init__(self, local: Resources) -> None:
-        self.local = local
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources
 
     @abstractmethod
-    async def open(self, talk: Talk, channel: Channel) -> None:
-        """Build the channel, in step with the peer, and prove it by a real copy.
+    async def open(self, exchange: Exchange, builder: Builder) -> Channel:
+        """Build a channel, in step with the peer, and prove it by a real copy.
 
         This runs on the control thread, so anything slow goes through `off_thread`. Put all that
-        needs undoing on `channel.resources` at once. Any exception makes the transport unusable
-        for this link; raise Unusable where you can say why.
+        needs undoing on `builder.undo` at once. Any exception makes the transport unusable for
+        this peer; raise Unusable where you can say why.
         """
 
     def close(self) -> None:  # noqa: B027

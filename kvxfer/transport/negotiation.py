@@ -1,49 +1,33 @@
-"""Which transports an end can use, and how two ends settle on the best that works."""
+"""Which transports an endpoint can use, and how two endpoints settle on the best that works."""
 
 import asyncio
 import secrets
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from kvxfer.errors import SetupError, TransferError, printable
+from kvxfer.errors import SetupError, printable
 from kvxfer.plan.layout_map import LayoutMap
+from kvxfer.protocol import choice
+from kvxfer.protocol.choice import Code, Refusal, Side
+from kvxfer.protocol.messages import Step
 from kvxfer.settings import TRANSPORTS
-from kvxfer.transport.base import Channel, Resources, Transport, Unusable
+from kvxfer.transport.base import Builder, Channel, Resources, Transport, Unusable
 from kvxfer.transport.cuda_ipc import CudaIpc
+from kvxfer.transport.rdma.transport import Rdma
 from kvxfer.transport.shm import Shm
 from kvxfer.transport.tcp import Tcp
 from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
 
-
-def _rdma(local: Resources) -> Transport:
-    from kvxfer.transport.rdma import Rdma
-
-    return Rdma(local)
-
-
 _MAKERS: dict[str, Callable[[Resources], Transport]] = {
     "tcp": Tcp,
     "shm": Shm,
     "cuda-ipc": CudaIpc,
-    "rdma": _rdma,
+    "rdma": Rdma,
 }
-
-
-def preference(layout: LayoutMap) -> tuple[str, ...]:
-    """Best first. With a GPU pool, shm means staging and two more copies."""
-    if layout.src.on_gpu or layout.dst.on_gpu:
-        return ("cuda-ipc", "rdma", "shm", "tcp")
-    return ("shm", "rdma", "tcp")
-
-
-def fell_back(layout: LayoutMap, chosen: str, same_host: bool) -> bool:
-    """Whether a transport is slower than the one that suits where the two pools are."""
-    nearby = "cuda-ipc" if layout.src.on_gpu and layout.dst.on_gpu else "shm"
-    order = preference(layout)
-    return order.index(chosen) > order.index(nearby if same_host else "rdma")
 
 
 @cache
@@ -56,14 +40,15 @@ def _boot_id() -> str:
 
 
 class Transports:
-    """An end's transports. A named one works or raises; `auto` notes why any other does not."""
+    """An endpoint's transports. A named one works or raises; `auto` notes why others do not."""
 
-    def __init__(self, local: Resources, wanted: str) -> None:
+    def __init__(self, resources: Resources, wanted: str) -> None:
         checks.choice("transport", wanted, TRANSPORTS)
-        if wanted == "cuda-ipc" and local.memory.gpu is None:
+        if wanted == "cuda-ipc" and resources.memory.gpu is None:
             raise ValueError(
                 "transport 'cuda-ipc' needs a pool on a GPU, but this one is on the cpu"
             )
+        self.resources = resources
         self.usable: dict[str, Transport] = {}
         self.missing: dict[str, str] = {}
         try:
@@ -72,7 +57,7 @@ class Transports:
                     self.missing[name] = f"it was set to {wanted}"
                     continue
                 try:
-                    self.usable[name] = make(local)
+                    self.usable[name] = make(resources)
                 except SetupError as error:
                     if wanted == name or name == "tcp":  # tcp fails only for a port in use
                         raise
@@ -87,90 +72,97 @@ class Transports:
 
 
 class Negotiation:
-    """One end of the building of one channel. Both ends run the same steps; this is the `Talk`."""
+    """One side of the building of one channel. Both sides take the same steps.
+
+    `send` passes a step to the peer's `deliver`. Both are called on the control thread.
+    """
 
     def __init__(
         self,
         number: int,
         transports: Transports,
+        *,
+        layout: LayoutMap,
+        sending: bool,
+        checksum: bool,
         dialed_host: str | None,
-        send: Callable[[dict[str, Any]], None],
+        send: Callable[[Step], None],
     ) -> None:
         self.number = number
-        self.dialed_host = dialed_host
-        self.inbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue(64)
-        self._transports = transports
-        self._send = send
+        self.channel_ids: list[int] = []
+        """The id of every channel tried so far, whose workers may post events before `run` ends."""
+        self._transports, self._layout, self._send = transports, layout, send
+        self._new_builder = partial(
+            Builder, sending=sending, checksum=checksum, dialed_host=dialed_host
+        )
+        self._inbox: asyncio.Queue[Step] = asyncio.Queue(64)
         self._round = 0
 
-    async def swap(self, ours: dict[str, Any]) -> dict[str, Any]:
-        self._step(data=ours)
-        while (theirs := await self.inbox.get())["round"] < self._round:
-            continue  # left from a transport that we gave up on first
-        if "failed" in theirs:
-            raise _PeerGaveUp(printable(theirs["failed"]))
-        return dict(theirs["data"])
+    def deliver(self, step: Step) -> None:
+        """Take one of the peer's steps. Raises asyncio.QueueFull if it floods us."""
+        self._inbox.put_nowait(step)
 
-    async def run(self, layout: LayoutMap, new_channel: Callable[[], Channel]) -> Channel:
-        """Return a channel that has passed a real copy, or raise a `transport` error."""
-        ours = self._transports
-        theirs = await self.swap(
+    async def run(self) -> Channel:
+        """Return a channel that has passed a real copy, or raise `choice.NoTransport`."""
+        ours, layout, refusals = self._transports, self._layout, []
+        theirs = await self._exchange(
             {"usable": list(ours.usable), "missing": ours.missing, "host": _boot_id()}
         )
-        passed_over = []
-        for name in preference(layout):
+        for name in choice.preference(layout):
             if name not in ours.usable:
-                passed_over.append(f"{name}: here, {ours.missing[name]}")
+                refusals.append(Refusal(name, Side.HERE, Code.NOT_OFFERED, ours.missing[name]))
             elif name not in theirs["usable"]:
                 why = printable(theirs["missing"].get(name, "it is unknown"))
-                passed_over.append(f"{name}: at the peer, {why}")
+                refusals.append(Refusal(name, Side.PEER, Code.NOT_OFFERED, why))
+            elif isinstance(tried := await self._try(name), Refusal):
+                refusals.append(tried)
             else:
-                try:
-                    channel = await self._try(name, new_channel())
-                except Unusable as error:
-                    passed_over.append(f"{name}: {error}")
-                    continue
                 named = len(ours.usable) == 1 or len(theirs["usable"]) == 1
-                reasons = ["as asked"] if named else ["the best that passed a test copy"]
-                reasons += [channel.detail] + [f"not {why}" for why in passed_over if not named]
-                channel.transport, channel.why = name, "; ".join(reasons)
-                channel.choice = "named" if named else "auto"
                 same_host = theirs.get("host") == _boot_id()
-                channel.fell_back = not named and fell_back(layout, name, same_host)
-                return channel
-        # If the cause was the peer's death, this never returns, and the link's end tells why.
+                return replace(
+                    tried,
+                    transport=name,
+                    merit=choice.merit(layout, name, tried.num_nics),
+                    choice="named" if named else "auto",
+                    why=choice.explain(named, tried.detail, refusals),
+                    fell_back=not named and choice.fell_back(layout, name, same_host),
+                )
+        # If the cause was the peer's death, this never returns, and the lost connection tells why.
         self._round += 1
-        await self.swap({})
-        raise TransferError("transport", "no transport works. " + "; ".join(passed_over))
+        await self._exchange({})
+        raise choice.NoTransport.of(refusals)
 
-    async def _try(self, name: str, channel: Channel) -> Channel:
+    async def _try(self, name: str) -> Channel | Refusal:
+        builder = self._new_builder(self._transports.resources, self._layout)
+        self.channel_ids.append(builder.id)
         self._round += 1
         try:
-            await self._transports.usable[name].open(self, channel)
-            await self.swap({})
+            channel = await self._transports.usable[name].open(self._exchange, builder)
+            await self._exchange({})
         except BaseException as error:
             why = str(error) if isinstance(error, Unusable | SetupError | OSError) else repr(error)
+            code = error.code if isinstance(error, Unusable) else Code.FAILED
             if isinstance(error, Exception) and not isinstance(error, _PeerGaveUp):
-                self._step(failed=why)
-            await close_channel(channel)
-            if isinstance(error, Exception):
-                raise Unusable(printable(why)) from error
-            raise
+                self._step(failed=why, code=code.value)
+            await off_thread(builder.cleanup.close)
+            if not isinstance(error, Exception):
+                raise
+            return Refusal(name, Side.BETWEEN, code, printable(why))
         return channel
 
+    async def _exchange(self, ours: dict[str, Any]) -> dict[str, Any]:
+        self._step(data=ours)
+        while (theirs := await self._inbox.get()).round < self._round:
+            continue  # left from a transport that we gave up on first
+        if theirs.failed is not None:
+            raise _PeerGaveUp(printable(theirs.failed), Code.read(theirs.code, theirs.failed))
+        if theirs.data is None:
+            raise ValueError("the peer's step has no data")
+        return theirs.data
+
     def _step(self, **fields: Any) -> None:
-        self._send({"type": "step", "channel": self.number, "round": self._round, **fields})
+        self._send(Step(channel=self.number, round=self._round, **fields))
 
 
 class _PeerGaveUp(Unusable):
     pass
-
-
-async def close_channel(channel: Channel) -> None:
-    """When this returns, neither our lanes nor the peer's touch the pool through the channel."""
-
-    def close() -> None:
-        channel.stop_lanes()
-        channel.resources.close()
-
-    await off_thread(close)

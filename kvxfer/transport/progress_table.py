@@ -1,4 +1,4 @@
-"""The shared memory in which a sender announces layers; `native/board.h` has the format."""
+"""The shared memory in which a sender publishes layers. `native/progress_table.h` lays it out."""
 
 import os
 from collections import deque
@@ -9,41 +9,37 @@ from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.util.limits import MAX_TRANSFERS
 
-_BELLS_BYTES = _core.NUM_BELLS * _core.BELL_BYTES
+_DOORBELLS_BYTES = _core.NUM_DOORBELLS * _core.DOORBELL_BYTES
+MARK = slice(_DOORBELLS_BYTES, _DOORBELLS_BYTES + 16)
+"""Random bytes behind the doorbells, by which a peer proves that it sees the table."""
 
 
 class ProgressTable:
-    """A sender's board. Each channel has a bell on it, which wakes the channel's lanes."""
+    """A sender's table. Each channel has a doorbell in it, which wakes the channel's workers."""
 
     def __init__(self, num_layers: int) -> None:
-        size = MAX_TRANSFERS * _core.ProgressTable.slot_bytes(num_layers)
+        size = MAX_TRANSFERS * _core.slot_bytes(num_layers)
         self.slots = SharedMemory("board", size, reserve=False)
-        self.bells = SharedMemory("bells", _BELLS_BYTES + 16)
-        self.bells.map[_BELLS_BYTES:] = os.urandom(16)
-        self.native = view_board(self.slots, self.bells, num_layers)
-        # First in, first out: a frozen peer may still be waiting on a bell that was given back.
-        self._free_bells = deque(range(_core.NUM_BELLS))
+        self.doorbells = SharedMemory("bells", MARK.stop)
+        self.doorbells.map[MARK] = os.urandom(16)
+        self.native = view_table(self.slots, self.doorbells, num_layers)
+        # First in, first out: a frozen peer may still be waiting on one that was given back.
+        self._free = deque(range(_core.NUM_DOORBELLS))
 
-    def take_bell(self, resources: ExitStack) -> int:
-        if not self._free_bells:
+    def take_doorbell(self, undo: ExitStack) -> int:
+        if not self._free:
             raise TransferError("limit", "this sender has too many channels")
-        bell = self._free_bells.popleft()
-        resources.callback(self._free_bells.append, bell)
-        return bell
+        doorbell = self._free.popleft()
+        undo.callback(self._free.append, doorbell)
+        return doorbell
 
     def close(self) -> None:
+        """Release the memory. From then on `native`, and any publisher on it, does nothing."""
+        self.native.close()
         self.slots.close()
-        self.bells.close()
+        self.doorbells.close()
 
 
-def view_board(slots: Mapping, bells: Mapping, num_layers: int) -> _core.ProgressTable:
-    """Return the native view of a board's mappings, which must outlive its use."""
-    if bells.size < _BELLS_BYTES:
-        raise ValueError("the board's bells are too few")
-    num_slots = slots.size // _core.ProgressTable.slot_bytes(num_layers)
-    return _core.ProgressTable(slots.address, bells.address, num_slots, num_layers)
-
-
-def read_mark(bells: Mapping) -> bytes:
-    """Return the random bytes behind the bells, by which a peer proves that it sees the board."""
-    return bells.map[_BELLS_BYTES : _BELLS_BYTES + 16]
+def view_table(slots: Mapping, doorbells: Mapping, num_layers: int) -> _core.ProgressTable:
+    """Return the native view of a table. It keeps both mappings until it is closed or dropped."""
+    return _core.view_table(slots.map, doorbells.map, num_layers)

@@ -1,69 +1,69 @@
-"""What shm and cuda-ipc share: the receiver maps the sender's board and pool, and copies."""
+"""What shm and cuda-ipc share: the receiver maps the sender's progress table and pool."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from kvxfer.native import _core
-from kvxfer.transport.base import Channel, Talk, Unusable
-from kvxfer.transport.fd_passing import Handover
-from kvxfer.transport.progress_table import read_mark, view_board
-
-_CHECKSUM_PIECE_BYTES = 16 << 20
-_INLINE_BYTES = 128 << 10  # copied in less time than it takes to wake a thread
+from kvxfer.protocol.choice import Mode
+from kvxfer.transport import tuning
+from kvxfer.transport.base import Builder, Channel, Exchange, Unusable
+from kvxfer.transport.fd_passing import FdPasser
+from kvxfer.transport.progress_table import MARK, view_table
 
 
 async def offer_pool(
-    talk: Talk, channel: Channel, handover: Handover, give_pool: Callable[[], None]
-) -> None:
-    """The sender's half. It runs no lane, unless to sum its source."""
-    board = channel.local.board
-    assert board is not None
+    exchange: Exchange, builder: Builder, passer: FdPasser, detail: str, fds: Iterable[int]
+) -> Channel:
+    """The sender's half. `fds` opens the pool's descriptors one by one, as they are passed."""
+    table = builder.table
+    assert table is not None
 
     def give() -> None:
-        handover.give(board.slots.read_only_fd())
-        handover.give(os.dup(board.bells.fd))
-        give_pool()
+        passer.give(table.slots.read_only_fd())
+        passer.give(os.dup(table.doorbells.fd))
+        for fd in fds:
+            passer.give(fd)
 
-    await handover.run(give)
-    # The receiver's lanes wait on a bell of their own, since a ring wakes just one lane.
-    channel.peer_bell = board.take_bell(channel.resources)
-    await talk.swap({"bell": channel.peer_bell, "mark": read_mark(board.bells)})
-    channel.pulled = True
-    native = channel.build(direct_bytes=_CHECKSUM_PIECE_BYTES)
-    if channel.checksum:
-        native.add_checksum_lane()
+    await passer.run(give)
+    # We run a worker only to sum the source. A ring wakes just one, so the peer's then wait apart.
+    doorbell = table.take_doorbell(builder.undo) if builder.checksum else builder.doorbell
+    await exchange({"bell": doorbell, "mark": table.doorbells.map[MARK]})
+    numbers = tuning.checksum_only(builder.layout)
+    channel = builder.build(
+        Mode.PULL, numbers, detail, doorbell=doorbell, control_socket=passer.socket
+    )
+    if builder.checksum:
+        channel.native.add(_core.checksum_worker())
+    return channel
 
 
 async def pull_pool(
-    talk: Talk,
-    channel: Channel,
-    handover: Handover,
+    exchange: Exchange,
+    builder: Builder,
+    passer: FdPasser,
+    detail: str,
     map_pool: Callable[[], Sequence[int]],
-    *,
-    lanes: int,
-    piece_bytes: int,
-    spin_ns: int,
-) -> None:
+) -> Channel:
     """The receiver's half. `map_pool` returns where each of the sender's regions is mapped."""
-
-    def take() -> tuple[_core.ProgressTable, bytes, Sequence[int]]:
-        slots = handover.take_mapping(channel.resources)
-        bells = handover.take_mapping(channel.resources, writable=True)
-        num_layers = len(channel.layout.src.spec.held_layers)
-        channel.peer_slots = slots.size // _core.ProgressTable.slot_bytes(num_layers)
-        return view_board(slots, bells, num_layers), read_mark(bells), map_pool()
-
-    board, mark, addresses = await handover.run(take)
-    theirs = await talk.swap({})
-    if theirs["mark"] != mark:
-        raise Unusable("a test read of the sender's memory gave other bytes")
-    channel.pulled = True
-    native = channel.build(
-        peer_addresses=addresses,
-        peer_board=(board, theirs["bell"]),
-        direct_bytes=piece_bytes,
-        spin_ns=spin_ns,
-        inline_bytes=0 if channel.any_gpu else _INLINE_BYTES,
+    slots, doorbells, addresses = await passer.run(
+        lambda: (passer.take_mapping(), passer.take_mapping(writable=True), map_pool())
     )
-    for _ in range(lanes):
-        native.add_pull_lane()
+    layout, num_layers = builder.layout, len(builder.layout.src.spec.held_layers)
+    table = view_table(slots, doorbells, num_layers)
+    builder.undo.callback(table.close)
+    theirs = await exchange({})
+    if theirs["mark"] != doorbells.map[MARK]:
+        raise Unusable("a test read of the sender's memory gave other bytes")
+    channel = builder.build(
+        Mode.PULL,
+        tuning.pull_on_gpu(layout) if layout.dst.on_gpu else tuning.pull_on_host(layout),
+        detail,
+        peer_addresses=addresses,
+        peer_table=table,
+        doorbell=int(theirs["bell"]),
+        peer_slots=slots.size // _core.slot_bytes(num_layers),
+        control_socket=passer.socket,
+    )
+    for _ in range(1 if layout.dst.on_gpu else tuning.PULL_WORKERS):
+        channel.native.add(_core.pull_worker())
+    return channel

@@ -4,73 +4,57 @@ import os
 from functools import partial
 
 from kvxfer.cache.hostmem import Mapping, SharedMemory
-from kvxfer.transport.base import Channel, Talk, Transport, Unusable
-from kvxfer.transport.fd_passing import Handover, meet
+from kvxfer.native import _core
+from kvxfer.transport.base import Builder, Channel, Exchange, Transport, Unusable
+from kvxfer.transport.fd_passing import FdPasser, meet
 from kvxfer.transport.pull import offer_pool, pull_pool
-from kvxfer.transport.stream import build_streams
 from kvxfer.transport.threads import off_thread
-from kvxfer.util.cores import CORES
-
-_RING_BYTES = 4096 + (2 << 20)
-_PIECE_BYTES = 1 << 20
+from kvxfer.transport.tuning import RING_BYTES, RINGS
 
 
 class Shm(Transport):
-    name = "shm"
-
-    async def open(self, talk: Talk, channel: Channel) -> None:
-        pool = self.local.memory.shared
-        ours = {"mappable": pool is not None, "rings": min(max(CORES // 4, 1), 4)}
-        theirs = await talk.swap(ours)
-        sender = ours if self.local.sending else theirs
-        handover = await meet(talk, channel)
-        if channel.any_gpu or not sender["mappable"]:
-            await self._open_rings(
-                talk, channel, handover, max(1, min(ours["rings"], theirs["rings"]))
-            )
-            return
-        channel.detail = "the receiver copies from the sender's pool"
-        if self.local.sending:
+    async def open(self, exchange: Exchange, builder: Builder) -> Channel:
+        pool, layout = self.resources.memory.shared, builder.layout
+        ours = {"mappable": pool is not None, "rings": RINGS}
+        theirs = await exchange(ours)
+        sender = ours if builder.sending else theirs
+        passer = await meet(exchange, builder)
+        if layout.src.on_gpu or layout.dst.on_gpu or not sender["mappable"]:
+            return await _open_rings(exchange, builder, passer, max(1, min(RINGS, theirs["rings"])))
+        detail = "the receiver copies from the sender's pool"
+        if builder.sending:
             assert pool is not None
-            await offer_pool(talk, channel, handover, lambda: handover.give(pool.read_only_fd()))
-            return
+            fds = map(SharedMemory.read_only_fd, [pool])
+            return await offer_pool(exchange, builder, passer, detail, fds)
 
         def map_pool() -> list[int]:
-            mapping = handover.take_mapping(channel.resources)
-            (size,) = channel.layout.src.region_sizes
+            mapping, (size,) = passer.take_mapping(), layout.src.region_sizes
             if mapping.size < size:
                 raise Unusable("the sender's pool is smaller than it said")
             return [mapping.address]
 
-        lanes = min(max(CORES // 2, 2), CORES, 8)
-        spin_ns = 30_000 if CORES > 4 else 0
-        await pull_pool(
-            talk,
-            channel,
-            handover,
-            map_pool,
-            lanes=lanes,
-            piece_bytes=_PIECE_BYTES,
-            spin_ns=spin_ns,
-        )
+        return await pull_pool(exchange, builder, passer, detail, map_pool)
 
-    async def _open_rings(
-        self, talk: Talk, channel: Channel, handover: Handover, count: int
-    ) -> None:
-        def share() -> Mapping:
-            if not self.local.sending:
-                return handover.take_mapping(channel.resources, writable=True)
-            ring = SharedMemory("ring", _RING_BYTES)
-            channel.resources.callback(ring.close)
-            ring.map[-16:] = os.urandom(16)
-            handover.give(os.dup(ring.fd))
-            return ring
 
-        rings = await handover.run(lambda: [share() for _ in range(count)])
-        marks = [ring.map[_RING_BYTES - 16 :] for ring in rings]
-        if (await talk.swap({"marks": marks}))["marks"] != marks or {*map(len, marks)} != {16}:
-            raise Unusable("a test read of the shared ring gave other bytes")
-        channel.detail = "through a shared ring, as the pool cannot be mapped"
-        native = build_streams(channel)
-        for ring in rings:
-            await off_thread(partial(native.add_ring_lane, ring.address, _RING_BYTES))
+async def _open_rings(
+    exchange: Exchange, builder: Builder, passer: FdPasser, count: int
+) -> Channel:
+    def open_ring() -> Mapping:
+        if not builder.sending:
+            return passer.take_mapping(writable=True)
+        ring = SharedMemory("ring", RING_BYTES)
+        builder.undo.callback(ring.close)
+        ring.map[-16:] = os.urandom(16)
+        passer.give(os.dup(ring.fd))
+        return ring
+
+    rings = await passer.run(lambda: [open_ring() for _ in range(count)])
+    marks = [ring.map[RING_BYTES - 16 :] for ring in rings]
+    if (await exchange({"marks": marks}))["marks"] != marks or {*map(len, marks)} != {16}:
+        raise Unusable("a test read of the shared ring gave other bytes")
+    detail = "through a shared ring, as the pool cannot be mapped"
+    channel = builder.build_stream(detail, control_socket=passer.socket)
+    native = channel.native
+    for ring in rings:
+        native.add(await off_thread(partial(_core.ring_worker, native, ring.address, RING_BYTES)))
+    return channel

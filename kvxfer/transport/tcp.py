@@ -5,16 +5,15 @@ import hmac
 import secrets
 import socket
 from functools import partial
-from typing import Any
 
 from kvxfer.control.address import family_of, format_address
 from kvxfer.errors import SetupError
+from kvxfer.native import _core
 from kvxfer.settings import MAX_LANES
-from kvxfer.transport.base import Channel, Resources, Talk, Transport, Unusable
-from kvxfer.transport.stream import build_streams
+from kvxfer.transport.base import Builder, Channel, Exchange, Resources, Transport, Unusable
 from kvxfer.transport.threads import off_thread
+from kvxfer.transport.tuning import TCP_STREAMS
 from kvxfer.util import checks, forks
-from kvxfer.util.cores import CORES
 
 _TOKEN_BYTES = 16
 _PATIENCE_SECONDS = 10
@@ -22,65 +21,61 @@ _MAX_STRANGERS = 1024
 
 
 class Tcp(Transport):
-    """Streams go the way that the link was dialed, so one side alone needs open ports."""
+    """Streams go the way that the connection was dialed, so one side alone needs open ports."""
 
-    name = "tcp"
-
-    def __init__(self, local: Resources) -> None:
-        super().__init__(local)
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
         self._invited: dict[bytes, asyncio.Future[socket.socket]] = {}
         self._strangers: set[asyncio.Task[None]] = set()
         self._listener: socket.socket | None = None
         self._accepting = False
-        if (host := local.listen_host) is not None:
-            address = socket.getaddrinfo(host, local.network.data_port)[0][4]
+        if (host := resources.listen_host) is not None:
+            address = socket.getaddrinfo(host, resources.network.data_port)[0][4]
             try:
                 self._listener = socket.create_server(
                     address, family=family_of(host), backlog=1024, dualstack_ipv6=host == "::"
                 )
             except OSError as error:
-                where = format_address(host, local.network.data_port)
+                where = format_address(host, resources.network.data_port)
                 raise SetupError(f"cannot listen on the data port {where}: {error}") from None
             self._listener.setblocking(False)
             forks.close_in_children(self._listener.fileno())
 
-    async def open(self, talk: Talk, channel: Channel) -> None:
-        network = self.local.network
-        ours: dict[str, Any] = {
-            "streams": network.tcp_streams,
-            "default": min(max(CORES // 2, 2), 8),
-        }
-        theirs = await talk.swap(ours)
+    async def open(self, exchange: Exchange, builder: Builder) -> Channel:
+        network = self.resources.network
+        ours = {"streams": network.tcp_streams, "default": TCP_STREAMS}
+        theirs = await exchange(ours)
         chosen = [side["streams"] for side in (ours, theirs) if side["streams"]]
         count = checks.integer(
-            "streams", min(chosen or (ours["default"], theirs["default"])), 1, MAX_LANES
+            "streams", min(chosen or (TCP_STREAMS, theirs["default"])), 1, MAX_LANES
         )
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                get_streams = self._dial if talk.dialed_host else self._accept
-                streams = await get_streams(talk, channel, count)
+                get_streams = self._dial if builder.dialed_host else self._accept
+                streams = await get_streams(exchange, builder, count)
         except TimeoutError:
             raise Unusable("no stream reached the data port; is it open?") from None
 
-        channel.detail = f"{count} stream{'s' * (count > 1)}"
-        native = build_streams(channel)
+        channel = builder.build_stream(f"{count} stream{'s' * (count > 1)}")
+        native = channel.native
         for stream in streams:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             limit_ms = min(int(network.peer_timeout * 1000), 2**31 - 1)
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
-            await off_thread(partial(native.add_socket_lane, stream.fileno()))
+            native.add(await off_thread(partial(_core.socket_worker, native, stream.fileno())))
+        return channel
 
     def close(self) -> None:
         if self._listener:
             self._listener.close()
 
-    async def _dial(self, talk: Talk, channel: Channel, count: int) -> list[socket.socket]:
-        loop, host = asyncio.get_running_loop(), str(talk.dialed_host)
-        theirs = await talk.swap({})
+    async def _dial(self, exchange: Exchange, builder: Builder, count: int) -> list[socket.socket]:
+        loop, host = asyncio.get_running_loop(), str(builder.dialed_host)
+        theirs = await exchange({})
         port, streams = checks.integer("port", theirs["port"], 1, 65535), []
         for index in range(count):
             token, answer = theirs["tokens"][index]
-            stream = channel.resources.enter_context(socket.socket(family_of(host)))
+            stream = builder.undo.enter_context(socket.socket(family_of(host)))
             forks.close_in_children(stream.fileno())
             stream.setblocking(False)
             try:
@@ -92,10 +87,12 @@ class Tcp(Transport):
             if not hmac.compare_digest(await _read_token(stream), answer):
                 raise Unusable("something else answered on the data port")
             streams.append(stream)
-        await talk.swap({})
+        await exchange({})
         return streams
 
-    async def _accept(self, talk: Talk, channel: Channel, count: int) -> list[socket.socket]:
+    async def _accept(
+        self, exchange: Exchange, builder: Builder, count: int
+    ) -> list[socket.socket]:
         loop = asyncio.get_running_loop()
         assert self._listener is not None
         if not self._accepting:
@@ -105,15 +102,15 @@ class Tcp(Transport):
 
         def welcome(answer: bytes, arrival: asyncio.Future[socket.socket]) -> None:
             if not arrival.cancelled():
-                channel.resources.enter_context(arrival.result()).send(answer)
+                builder.undo.enter_context(arrival.result()).send(answer)
 
         arrivals = [loop.create_future() for _ in tokens]
         try:
             for (token, answer), arrival in zip(tokens, arrivals, strict=True):
                 arrival.add_done_callback(partial(welcome, answer))
                 self._invited[token] = arrival
-            await talk.swap({"port": self._listener.getsockname()[1], "tokens": tokens})
-            await talk.swap({})
+            await exchange({"port": self._listener.getsockname()[1], "tokens": tokens})
+            await exchange({})
             return [arrival.result() for arrival in arrivals]
         finally:
             for token, _ in tokens:

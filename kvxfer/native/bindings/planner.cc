@@ -1,16 +1,12 @@
-// The inner loops of `kvxfer.plan` and `kvxfer.blocks`. With cold caches, the dozen numpy calls
+// The inner loops of `kvxfer.plan`. With cold caches, the dozen numpy calls
 // that would do this take longer than a GPU needs to copy 64 MiB.
 #include <algorithm>
 #include <cstring>
-#include <optional>
 #include <stdexcept>
 
-#include "bindings/numbers.h"
+#include "bindings/bindings.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
-using namespace kvxfer;
-
+namespace kvxfer {
 namespace {
 
 template <typename T>
@@ -62,13 +58,14 @@ nb::bytes segments(nb::handle src_table, nb::handle dst_table, u32 src_size, u32
 
 // Calls `block_at(i)` for each entry, which is empty if the entry is no plain integer.
 template <typename Read>
-nb::object narrow_from(size_t size, u32 start, u32 stop, u64 num_blocks, Read&& block_at) {
-  if (size < stop) return nb::none();
+std::optional<nb::bytes> narrow_from(size_t size, u32 start, u32 stop, u64 num_blocks,
+                                     Read&& block_at) {
+  if (size < stop) return std::nullopt;
   nb::bytes result(nullptr, stop * sizeof(u32));
   u32* const out = contents<u32>(result);
   for (u32 i = 0; i < stop; ++i) {
     const std::optional<i64> block = block_at(i);
-    if (!block || (u64(*block) >= num_blocks && i >= start)) return nb::none();
+    if (!block || (u64(*block) >= num_blocks && i >= start)) return std::nullopt;
     out[i] = *block;
   }
   return result;
@@ -81,7 +78,9 @@ i64 load(const Py_buffer& view, u32 index) {
   return value;
 }
 
-nb::object narrow(nb::handle table, u32 start, u32 stop, u64 num_blocks) {
+// `table[:stop]` as int32, if the entries from `start` on are in range. It must be a list of ints,
+// or a buffer of int32 or int64.
+std::optional<nb::bytes> narrow(nb::handle table, u32 start, u32 stop, u64 num_blocks) {
   if (PyList_CheckExact(table.ptr())) {
     return narrow_from(nb::len(table), start, stop, num_blocks, [&](u32 i) -> std::optional<i64> {
       PyObject* const item = PyList_GET_ITEM(table.ptr(), i);
@@ -95,11 +94,11 @@ nb::object narrow(nb::handle table, u32 start, u32 stop, u64 num_blocks) {
   try {
     numbers.emplace(table, PyBUF_RECORDS_RO);
   } catch (const nb::python_error&) {
-    return nb::none();
+    return std::nullopt;
   }
   const Py_buffer& view = numbers->view();
   if (view.ndim != 1 || std::strlen(view.format) != 1 || !std::strchr("ilq", *view.format)) {
-    return nb::none();
+    return std::nullopt;
   }
   return narrow_from(view.shape[0], start, stop, num_blocks, [&](u32 i) {
     return view.itemsize == 4 ? load<int32_t>(view, i) : load<int64_t>(view, i);
@@ -113,3 +112,5 @@ void bind_planner(nb::module_& m) {
         "dst_size"_a, "opaque"_a, "first"_a, "low"_a, "high"_a, "count"_a);
   m.def("narrow", &narrow, "table"_a.none(), "start"_a, "stop"_a, "num_blocks"_a);
 }
+
+}  // namespace kvxfer

@@ -1,11 +1,15 @@
-// A verbs provider that completes every request at once, in the thread that posts it. It keeps the
-// limits of a real one: the queues' depths, and an event only for an armed completion queue.
+// The extension `_fake_verbs`, for benchmarks and tests: a verbs provider with no NIC behind it.
+// It completes every request at once, in the thread that posts it. It keeps the limits of a real
+// one: the queues' depths, and an event only for an armed completion queue.
+#include <sys/eventfd.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <cstring>
 #include <mutex>
 #include <utility>
 
-#include "event_queue.h"
+#include "bindings/bindings.h"
 #include "rdma/queue_pair.h"
 
 namespace kvxfer {
@@ -13,11 +17,15 @@ namespace {
 
 constexpr int kNoReceivePosted = 13;
 
-struct End : verbs::Qp, verbs::Cq {
+// Plays the NIC, and returns 0 or a completion's status. Without one, only a write with an
+// immediate is copied.
+using Write = int (*)(u64 from, u32 local_key, u64 to, u32 remote_key, u32 bytes);
+
+struct Side : verbs::Qp, verbs::Cq {
   verbs::Context provider{};
   verbs::CompChannel events{&provider, eventfd(0, EFD_CLOEXEC)};
-  End* peer;
-  StandInWrite write;
+  Side* peer;
+  Write write;
 
   // Its own thread's. Requests are copied to a ring, as a provider does for its NIC.
   struct alignas(64) Entry {
@@ -30,10 +38,10 @@ struct End : verbs::Qp, verbs::Cq {
 
   std::mutex mutex;
   std::deque<verbs::Wc> completions;
-  std::atomic<int> receives{0};
+  std::atomic<int> receives{QueuePair::kReceiveDepth};
   bool armed = false;
 
-  ~End() { close(events.fd); }
+  ~Side() { close(events.fd); }
 
   void complete(u64 id, int status, int opcode, u32 immediate) {
     std::unique_lock lock(mutex);
@@ -62,38 +70,38 @@ struct End : verbs::Qp, verbs::Cq {
 };
 
 int post_send(verbs::Qp* qp, verbs::SendWr* request, verbs::SendWr**) {
-  End& end = *static_cast<End*>(qp);
-  for (; request && !end.failed; request = request->next) {
-    if (end.posted - end.completed == QueuePair::kSendDepth) return ENOMEM;
-    const int status = end.execute(*request);
-    end.failed = status;
+  Side& side = *static_cast<Side*>(qp);
+  for (; request && !side.failed; request = request->next) {
+    if (side.posted - side.completed == QueuePair::kSendDepth) return ENOMEM;
+    const int status = side.execute(*request);
+    side.failed = status;
     if (status || request->send_flags & verbs::kSignaled)
-      end.complete(request->wr_id, status, 0, end.posted);
+      side.complete(request->wr_id, status, 0, side.posted);
   }
   return 0;
 }
 
 int post_recv(verbs::Qp* qp, verbs::RecvWr*, verbs::RecvWr**) {
-  return ++static_cast<End*>(qp)->receives > int(QueuePair::kReceiveDepth) ? ENOMEM : 0;
+  return ++static_cast<Side*>(qp)->receives > int(QueuePair::kReceiveDepth) ? ENOMEM : 0;
 }
 
 int poll_cq(verbs::Cq* cq, int most, verbs::Wc* out) {
-  End& end = *static_cast<End*>(cq);
-  std::lock_guard lock(end.mutex);
+  Side& side = *static_cast<Side*>(cq);
+  std::lock_guard lock(side.mutex);
   int count = 0;
-  for (; count < most && !end.completions.empty(); ++count, end.completions.pop_front()) {
-    out[count] = end.completions.front();
+  for (; count < most && !side.completions.empty(); ++count, side.completions.pop_front()) {
+    out[count] = side.completions.front();
     // A send's completion has its place in the queue where a receive's has the immediate.
     if (out[count].opcode != verbs::kReceived)
-      end.completed += u32(out[count].imm_data - end.completed);
+      side.completed += u32(out[count].imm_data - side.completed);
   }
   return count;
 }
 
 int req_notify_cq(verbs::Cq* cq, int) {
-  End& end = *static_cast<End*>(cq);
-  std::lock_guard lock(end.mutex);
-  end.armed = true;
+  Side& side = *static_cast<Side*>(cq);
+  std::lock_guard lock(side.mutex);
+  side.armed = true;
   return 0;
 }
 
@@ -107,24 +115,31 @@ const verbs::Library kLibrary{
       return status == kNoReceivePosted ? "no receive was posted" : "the write was refused";
     }};
 
+// Two queue pairs, connected to each other, with all their receives posted.
+struct Cable {
+  Side sides[2];
+
+  explicit Cable(u64 write) {
+    for (Side& side : sides) {
+      side.provider.poll_cq = poll_cq, side.provider.req_notify_cq = req_notify_cq;
+      side.provider.post_send = post_send, side.provider.post_recv = post_recv;
+      side.Qp::context = side.Cq::context = &side.provider;
+      side.send_cq = side.recv_cq = &side;
+      side.channel = &side.events;
+      side.peer = &sides[&side == sides];
+      side.write = reinterpret_cast<Write>(write);
+    }
+  }
+  u64 ibv_qp(bool sending) { return u64(static_cast<verbs::Qp*>(&sides[sending])); }
+};
+
 }  // namespace
 
-std::array<std::shared_ptr<QueuePair>, 2> make_stand_ins(StandInWrite write) {
-  const auto ends = std::make_shared<std::array<End, 2>>();
-  std::array<std::shared_ptr<QueuePair>, 2> queues;
-  for (int i = 0; i < 2; ++i) {
-    End& end = (*ends)[i];
-    end.provider.poll_cq = poll_cq, end.provider.req_notify_cq = req_notify_cq;
-    end.provider.post_send = post_send, end.provider.post_recv = post_recv;
-    end.Qp::context = end.Cq::context = &end.provider;
-    end.send_cq = end.recv_cq = &end;
-    end.channel = &end.events;
-    end.peer = &(*ends)[1 - i];
-    end.write = write;
-    queues[i] = std::make_shared<QueuePair>(&end, kLibrary, ends);
-    queues[i]->post_receives(QueuePair::kReceiveDepth);
-  }
-  return queues;
+NB_MODULE(_fake_verbs, m) {
+  m.attr("LIBRARY") = u64(&kLibrary);
+  nb::class_<Cable>(m, "Cable")
+      .def(nb::init<u64>(), "write"_a)
+      .def("ibv_qp", &Cable::ibv_qp, "sending"_a);
 }
 
 }  // namespace kvxfer

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "doorbell.h"
 #include "event_queue.h"
 
 namespace kvxfer {
@@ -27,9 +28,7 @@ void find(Function& function, const char* name) {
   if (!function) throw std::runtime_error(std::string("no loaded libibverbs has ") + name);
 }
 
-}  // namespace
-
-const verbs::Library& QueuePair::loaded_library() {
+const verbs::Library& loaded_library() {
   static const verbs::Library library = [] {
     verbs::Library found;
     find(found.get_cq_event, "ibv_get_cq_event");
@@ -41,8 +40,23 @@ const verbs::Library& QueuePair::loaded_library() {
   return library;
 }
 
-QueuePair::QueuePair(verbs::Qp* qp, const verbs::Library& library, std::shared_ptr<void> owner)
-    : qp_(qp), library_(library), owner_(std::move(owner)), interrupt_fd_(eventfd(0, EFD_CLOEXEC)) {
+template <typename Done>
+bool wait_until(QueuePair& queue, double seconds, Done&& done) {
+  const i64 deadline = now_ns() + i64(seconds * 1000) * kMillisecond;
+  while (!done()) {
+    const i64 left = deadline - now_ns();
+    if (left <= 0) return false;
+    queue.sleep(left / kMillisecond + 1);
+  }
+  return true;
+}
+
+}  // namespace
+
+QueuePair::QueuePair(u64 qp, u64 library)
+    : qp_(reinterpret_cast<verbs::Qp*>(qp)),
+      library_(library ? *reinterpret_cast<verbs::Library*>(library) : loaded_library()),
+      interrupt_fd_(eventfd(0, EFD_CLOEXEC)) {
   if (interrupt_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   for (u32 i = 0; i < kChain; ++i) {
     chain_[i].next = chain_ + i + 1;
@@ -69,7 +83,7 @@ void QueuePair::connect(const Path& path) {
   std::memcpy(address.dgid, path.peer_gid.data(), sizeof address.dgid);
   address.dlid = path.peer_lid;
   address.sl = path.service_level;
-  address.is_global = path.global;
+  address.is_global = path.routed;
   address.sgid_index = path.gid_index;
   address.hop_limit = kHopLimit;
   address.traffic_class = path.traffic_class;
@@ -149,9 +163,13 @@ std::optional<u32> QueuePair::arrival() {
   return immediate;
 }
 
-bool QueuePair::settled() {
-  poll();
-  return completed_ == posted_;
+bool QueuePair::probe(Span source, Span target, double seconds) {
+  notify(source.at(0), target.at(0), source.size, 0, /*signaled=*/true);
+  return wait_until(*this, seconds, [&] { return poll(), completed_ == posted_; });
+}
+
+bool QueuePair::await_probe(double seconds) {
+  return wait_until(*this, seconds, [&] { return arrival().has_value(); });
 }
 
 void QueuePair::sleep(int limit_ms) {

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <deque>
-#include <memory>
 #include <optional>
 
 #include "rdma/verbs.h"
@@ -18,10 +17,18 @@ struct Keyed {
   Keyed operator+(u64 offset) const { return {iova + offset, key}; }
 };
 
+// A registered range. `address` is the one that the CPU, or a layout map's plane, uses.
+struct Span {
+  u64 address, size, iova;
+  u32 key;
+
+  Keyed at(u64 offset) const { return {iova + offset, key}; }
+};
+
 // How to reach the peer's queue pair.
 struct Path {
   u32 port, gid_index, mtu, traffic_class, service_level, timeout, psn;
-  bool global, writable;
+  bool routed, writable;
   std::array<uint8_t, 16> peer_gid;
   u32 peer_lid, peer_number, peer_psn;
 };
@@ -31,18 +38,20 @@ class QueuePair {
  public:
   static constexpr u32 kSendDepth = 1024, kReceiveDepth = 32;
 
-  // `qp` has those depths, and one completion queue with a channel for both directions.
-  QueuePair(verbs::Qp* qp, const verbs::Library& library, std::shared_ptr<void> owner = nullptr);
+  // `qp` is an `ibv_qp*` of those depths, with one completion queue and its channel for both
+  // directions. `library` is a `verbs::Library*`, or 0 for the libibverbs that pyverbs brought in.
+  QueuePair(u64 qp, u64 library);
   ~QueuePair();
   QueuePair(const QueuePair&) = delete;
 
-  static const verbs::Library& loaded_library();  // the libibverbs that pyverbs brought in
   u32 number() const { return qp_->qp_num; }
 
   // Not left to pyverbs, which would hold the GIL for a second while a dead peer's address
   // resolves.
   void connect(const Path& path);
-  void post_receives(u32 count);
+  // The test write of all of `source`, and the wait for it at the peer. False if time runs out.
+  bool probe(Span source, Span target, double seconds);
+  bool await_probe(double seconds);
 
   // Joins a chain, which is posted when it is full or a notice follows.
   void write(Keyed from, Keyed to, u32 bytes) {
@@ -57,7 +66,6 @@ class QueuePair {
 
   // The next arrival's immediate. Its receive is posted again. Never waits.
   std::optional<u32> arrival();
-  bool settled();  // whether all that was posted has completed; the last must be signaled
   // Returns once there may be a completion, or after `limit_ms` unless that is -1.
   void sleep(int limit_ms = -1);
   void interrupt();  // makes every `sleep` throw
@@ -66,11 +74,11 @@ class QueuePair {
   static constexpr u32 kChain = 64;
 
   void post(bool signaled = false);
+  void post_receives(u32 count);
   bool poll();
 
   verbs::Qp* const qp_;
   const verbs::Library& library_;
-  const std::shared_ptr<void> owner_;
   const int interrupt_fd_;
   verbs::SendWr chain_[kChain] = {};
   verbs::Sge sges_[kChain] = {};
@@ -78,10 +86,5 @@ class QueuePair {
   u64 posted_ = 0, signaled_ = 0, completed_ = 0;  // counts of work requests
   std::deque<u32> arrivals_;
 };
-
-// Two connected queue pairs with no NIC behind them, for benchmarks and tests. `write` stands for
-// the NIC, and returns 0 or a completion's status. Without it, only what `notify` writes is copied.
-using StandInWrite = int (*)(u64 from, u32 local_key, u64 to, u32 remote_key, u32 bytes);
-std::array<std::shared_ptr<QueuePair>, 2> make_stand_ins(StandInWrite write);
 
 }  // namespace kvxfer

@@ -11,10 +11,22 @@ namespace {
 
 enum Immediate : u32 { kDirectSlice = 1, kPackedSlice = 2 };
 
-// Bytes in flight follow the link's speed, so that a cancel drains soon on a slow link, and a slow
-// worker leaves the work to faster ones.
-constexpr u64 kLeastWindow = 1 << 20, kMostWindow = 32 << 20;
-constexpr i64 kQuickCredit = 5 * kMillisecond, kSlowCredit = 20 * kMillisecond;
+// Both sides lay theirs out alike: a ring of headers for direct slices, then a ring of slots, each
+// for a packed slice behind its header.
+struct BounceBuffer {
+  static constexpr u64 kHeaders = QueuePair::kReceiveDepth, kSlots = 4, kHeaderBytes = 256;
+  u64 packed_bytes;
+
+  u64 header(u64 count) const { return count % kHeaders * kHeaderBytes; }
+  u64 slot(u64 count) const { return kHeaders * kHeaderBytes + count % kSlots * slot_bytes(); }
+  u64 slot_bytes() const { return (packed_bytes / kHeaderBytes + 2) * kHeaderBytes; }
+  u64 bytes() const { return slot(0) + kSlots * slot_bytes(); }
+};
+
+Span checked(const Channel& channel, Span bounce) {
+  if (bounce.size == bounce_buffer_bytes(channel)) return bounce;
+  throw std::invalid_argument("a bounce buffer has the wrong size");
+}
 
 class Keys {
  public:
@@ -22,18 +34,18 @@ class Keys {
 
   // Shortens `bytes` to what the same key covers.
   Keyed find(u64 address, u64& bytes) {
-    if (address - last_.address >= last_.bytes) search(address);
-    bytes = std::min(bytes, last_.bytes - (address - last_.address));
-    return last_.start + (address - last_.address);
+    if (address - last_.address >= last_.size) search(address);
+    bytes = std::min(bytes, last_.size - (address - last_.address));
+    return last_.at(address - last_.address);
   }
 
  private:
   void search(u64 address) {
     auto after = std::partition_point(spans_.begin(), spans_.end(),
                                       [&](const Span& span) { return span.address <= address; });
-    if (after == spans_.begin() || address - after[-1].address >= after[-1].bytes) {
+    if (after == spans_.begin() || address - after[-1].address >= after[-1].size) {
       throw WorkerError(kViolated,
-                      std::string("a write lies outside the ") + whose_ + " registered memory");
+                        std::string("a write lies outside the ") + whose_ + " registered memory");
     }
     last_ = after[-1];
   }
@@ -44,10 +56,11 @@ class Keys {
 };
 
 class RdmaWorker : public Worker {
- protected:
-  RdmaWorker(std::shared_ptr<QueuePair> queue, char* bounce_buffer)
-      : queue_(std::move(queue)), bounce_buffer_(bounce_buffer) {}
+ public:
+  RdmaWorker(std::shared_ptr<QueuePair> queue, Span bounce)
+      : queue_(std::move(queue)), bounce_buffer_(reinterpret_cast<char*>(bounce.address)) {}
 
+ protected:
   void interrupt() override { queue_->interrupt(); }
 
   // For a worker that has had nothing to do since `since`.
@@ -71,13 +84,15 @@ class RdmaWorker : public Worker {
 
 class SendingWorker : public RdmaWorker {
  public:
-  SendingWorker(std::shared_ptr<QueuePair> queue, char* bounce_buffer, Reach reach)
-      : RdmaWorker(std::move(queue), bounce_buffer),
-        pool_(std::move(reach.pool), "sender's"),
-        peer_pool_(std::move(reach.peer_pool), "receiver's"),
-        own_bounce_buffer_(reach.bounce_buffer),
-        peer_bounce_buffer_(reach.peer_bounce_buffer),
-        max_write_(reach.max_write) {}
+  SendingWorker(const Channel& channel, std::shared_ptr<QueuePair> queue, Span bounce,
+                Span peer_bounce, Keys pool, Keys peer_pool, u32 max_write)
+      : RdmaWorker(std::move(queue), checked(channel, bounce)),
+        pool_(std::move(pool)),
+        peer_pool_(std::move(peer_pool)),
+        bounce_(bounce),
+        peer_bounce_(checked(channel, peer_bounce)),
+        max_write_(max_write),
+        window_(channel.tuning().least_window) {}
 
  private:
   struct Flight {
@@ -85,7 +100,8 @@ class SendingWorker : public RdmaWorker {
     i64 sent_ns;
   };
 
-  // With slices in flight it sleeps until a credit, not on the doorbell: the link is busy till then.
+  // With slices in flight it sleeps until a credit, not on the doorbell: the link is busy till
+  // then.
   void run(Channel& channel, Copier& copier) override {
     for (i64 busy_ns = 0; !channel.stopping();) {
       if (queue_->arrival()) {
@@ -108,7 +124,7 @@ class SendingWorker : public RdmaWorker {
     }
     const u32 rings = channel.doorbell().count();
     if (rings == rings_when_empty_) return std::nullopt;  // spares the channel's lock while we spin
-    auto slice = channel.take();
+    auto slice = channel.take(channel.tuning().in_turns);
     if (!slice) rings_when_empty_ = rings;
     return slice;
   }
@@ -116,7 +132,7 @@ class SendingWorker : public RdmaWorker {
   void send(Channel& channel, Copier& copier, Slice slice) {
     const u64 offset = next_offset(channel, slice.packed);
     std::memcpy(bounce_buffer_ + offset, &slice.frame, sizeof(Frame));
-    const Keyed from = own_bounce_buffer_ + offset, to = peer_bounce_buffer_ + offset;
+    const Keyed from = bounce_.at(offset), to = peer_bounce_.at(offset);
     if (slice.packed) {
       copier.copy(slice, kPack, bounce_buffer_ + offset + BounceBuffer::kHeaderBytes);
       u64 done = 0;
@@ -151,8 +167,10 @@ class SendingWorker : public RdmaWorker {
     if (flights_.empty()) throw WorkerError(kViolated, "the peer sent a credit that was not due");
     auto& [slice, sent_ns] = flights_.front();
     const i64 waited = now_ns() - sent_ns;
-    if (waited < kQuickCredit) window_ = std::min(window_ + slice.frame.bytes, kMostWindow);
-    if (waited > kSlowCredit) window_ = std::max(window_ / 2, kLeastWindow);
+    const Tuning& rule = channel.tuning();
+    if (waited < rule.quick_credit_ns)
+      window_ = std::min(window_ + slice.frame.bytes, rule.most_window);
+    if (waited > rule.slow_credit_ns) window_ = std::max(window_ / 2, rule.least_window);
     slots_used_ -= slice.packed;
     flying_bytes_ -= slice.frame.bytes;
     channel.finish(slice, *this, copier);
@@ -161,17 +179,16 @@ class SendingWorker : public RdmaWorker {
   }
 
   Keys pool_, peer_pool_;
-  const Keyed own_bounce_buffer_, peer_bounce_buffer_;
+  const Span bounce_, peer_bounce_;
   const u64 max_write_;
   std::deque<Flight> flights_;
-  u64 slots_used_ = 0, flying_bytes_ = 0, window_ = kLeastWindow;
+  u64 slots_used_ = 0, flying_bytes_ = 0, window_;
   std::optional<u32> rings_when_empty_;
 };
 
 class ReceivingWorker : public RdmaWorker {
  public:
-  ReceivingWorker(std::shared_ptr<QueuePair> queue, char* bounce_buffer)
-      : RdmaWorker(std::move(queue), bounce_buffer) {}
+  using RdmaWorker::RdmaWorker;
 
  private:
   void run(Channel& channel, Copier& copier) override {
@@ -208,13 +225,22 @@ class ReceivingWorker : public RdmaWorker {
 
 }  // namespace
 
-std::unique_ptr<Worker> make_rdma_sending_worker(std::shared_ptr<QueuePair> queue, char* bounce_buffer,
-                                             Reach reach) {
-  return std::make_unique<SendingWorker>(std::move(queue), bounce_buffer, std::move(reach));
+u64 bounce_buffer_bytes(const Channel& channel) {
+  return BounceBuffer{channel.tuning().packed_bytes}.bytes();
 }
 
-std::unique_ptr<Worker> make_rdma_receiving_worker(std::shared_ptr<QueuePair> queue, char* bounce_buffer) {
-  return std::make_unique<ReceivingWorker>(std::move(queue), bounce_buffer);
+std::unique_ptr<Worker> make_rdma_sending_worker(const Channel& channel,
+                                                 std::shared_ptr<QueuePair> queue, Span bounce,
+                                                 Span peer_bounce, std::vector<Span> pool,
+                                                 std::vector<Span> peer_pool, u32 max_write) {
+  return std::make_unique<SendingWorker>(channel, std::move(queue), bounce, peer_bounce,
+                                         Keys(std::move(pool), "sender's"),
+                                         Keys(std::move(peer_pool), "receiver's"), max_write);
+}
+
+std::unique_ptr<Worker> make_rdma_receiving_worker(const Channel& channel,
+                                                   std::shared_ptr<QueuePair> queue, Span bounce) {
+  return std::make_unique<ReceivingWorker>(std::move(queue), checked(channel, bounce));
 }
 
 }  // namespace kvxfer

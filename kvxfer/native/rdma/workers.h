@@ -6,34 +6,16 @@
 
 namespace kvxfer {
 
-// One registered range of a pool. `address` is the one that the layout map's planes use.
-struct Span {
-  u64 address, bytes;
-  Keyed start;
-};
+// Each side of a queue pair has a bounce buffer of this size, in registered host memory.
+u64 bounce_buffer_bytes(const Channel& channel);
 
-// Each end of a worker has one registered host buffer of the same layout: a ring of headers for
-// direct slices, then a ring of slots, each for a packed slice behind its header.
-struct BounceBuffer {
-  static constexpr u64 kHeaders = QueuePair::kReceiveDepth, kSlots = 4, kHeaderBytes = 256;
-  u64 packed_bytes;
-
-  u64 header(u64 count) const { return count % kHeaders * kHeaderBytes; }
-  u64 slot(u64 count) const { return kHeaders * kHeaderBytes + count % kSlots * slot_bytes(); }
-  u64 slot_bytes() const { return (packed_bytes / kHeaderBytes + 2) * kHeaderBytes; }
-  u64 bytes() const { return slot(0) + kSlots * slot_bytes(); }
-};
-
-// What a sending worker may read and write. Spans are sorted and disjoint.
-struct Reach {
-  std::vector<Span> pool, peer_pool;
-  Keyed bounce_buffer, peer_bounce_buffer;
-  u32 max_write;
-};
-
-// The caller keeps the queue pair, the bounce buffer and the registrations until the worker has stopped.
-std::unique_ptr<Worker> make_rdma_sending_worker(std::shared_ptr<QueuePair> queue, char* bounce_buffer,
-                                             Reach reach);
-std::unique_ptr<Worker> make_rdma_receiving_worker(std::shared_ptr<QueuePair> queue, char* bounce_buffer);
+// The caller keeps the queue pair, the bounce buffer and the registrations until the worker has
+// stopped. A pool's spans are sorted and disjoint.
+std::unique_ptr<Worker> make_rdma_sending_worker(const Channel& channel,
+                                                 std::shared_ptr<QueuePair> queue, Span bounce,
+                                                 Span peer_bounce, std::vector<Span> pool,
+                                                 std::vector<Span> peer_pool, u32 max_write);
+std::unique_ptr<Worker> make_rdma_receiving_worker(const Channel& channel,
+                                                   std::shared_ptr<QueuePair> queue, Span bounce);
 
 }  // namespace kvxfer

@@ -14,7 +14,7 @@ from kvxfer.native import _core
 from kvxfer.settings import Network
 from kvxfer.transport.rdma import gids
 from kvxfer.transport.rdma.library import pyverbs
-from kvxfer.transport.rdma.nic_info import Card, Span
+from kvxfer.transport.rdma.nic_info import NicInfo, Span
 from kvxfer.transport.rdma.ports import Port
 from kvxfer.util import forks
 
@@ -31,7 +31,7 @@ class VerbsError(SetupError):
         self.code = code
 
 
-class Endpoint(NamedTuple):
+class QueueAddress(NamedTuple):
     """What a peer needs to know of a queue pair."""
 
     number: int
@@ -50,7 +50,7 @@ class Nic:
         # Through it, a forked child's exit could also destroy our queue pairs.
         forks.close_in_children(self._context.cmd_fd)
 
-    def card(self) -> Card:
+    def info(self) -> NicInfo:
         """Describe the port as it is now. Raises SetupError if it cannot be used."""
         port, network = self.port, self.network
         if not port.active:
@@ -63,7 +63,7 @@ class Nic:
         if network.mtu and network.mtu > mtu:
             raise SetupError(f"mtu={network.mtu} is more than the {mtu} of {port.name}")
         max_write = min(attributes.max_msg_sz, _MAX_WRITE)
-        return Card(port.name, offered, attributes.lid, network.mtu or mtu, max_write)
+        return NicInfo(port.name, offered, attributes.lid, network.mtu or mtu, max_write)
 
     def register(
         self,
@@ -100,7 +100,7 @@ class Nic:
     def create_queue_pair(self, undo: ExitStack) -> _core.QueuePair:
         """Closing `undo` destroys it, after which the NIC neither reads nor writes for it."""
         verbs = self._verbs
-        sends, receives = _core.QueuePair.SEND_DEPTH, _core.QueuePair.RECEIVE_DEPTH
+        sends, receives = _core.SEND_DEPTH, _core.RECEIVE_DEPTH
         with self._explained(f"{self.port.name} cannot create an RC queue pair"):
             events = undo.enter_context(verbs.CompChannel(self._context))
             vector = secrets.randbelow(max(1, self._context.num_comp_vectors))
@@ -119,19 +119,19 @@ class Nic:
         self,
         queue: _core.QueuePair,
         psn: int,
-        cards: tuple[Card, Card],
-        peer: Endpoint,
+        infos: tuple[NicInfo, NicInfo],
+        peer: QueueAddress,
         *,
         writable: bool,
     ) -> None:
-        """Make a queue pair ready, given our card and the peer's. May take a second."""
-        ours, theirs = cards
+        """Make a queue pair ready, given our info and the peer's. May take a second."""
+        ours, theirs = infos
         if not (matched := gids.match(ours.gids, theirs.gids)):
-            kinds = " against ".join(card.gids[0].kind for card in cards)
+            kinds = " against ".join(info.gids[0].kind for info in infos)
             raise SetupError(f"no kind of GID in common ({kinds}); see gid_index")
         gid, peer_gid = matched
         one_subnet = gid.address.packed[:8] == peer_gid.address.packed[:8]
-        queue.connect(
+        path = _core.Path(
             port=self.port.number,
             gid_index=gid.number,
             mtu=min(ours.mtu, theirs.mtu),
@@ -146,6 +146,7 @@ class Nic:
             peer_number=peer.number,
             peer_psn=peer.psn,
         )
+        queue.connect(path)
 
     def prove_readable(self, address: int, size: int, dmabuf: tuple[int, int] | None) -> None:
         """Have the NIC copy the start of a range to the host, through a queue pair to itself.
@@ -156,8 +157,8 @@ class Nic:
             size = min(size, 64)
             source = self.register(undo, address, size, writable=False, dmabuf=dmabuf)
             target = self.register_buffer(undo, _core.Buffer(None, size), writable=True)
-            queue, card = self.create_queue_pair(undo), self.card()
-            self.connect(queue, 0, (card, card), Endpoint(queue.number, 0), writable=True)
+            queue, info = self.create_queue_pair(undo), self.info()
+            self.connect(queue, 0, (info, info), QueueAddress(queue.number, 0), writable=True)
             if not queue.probe(source, target, PROBE_SECONDS):
                 raise SetupError(f"a test read by {self.port.name} did not complete")
 

@@ -10,7 +10,7 @@ from kvxfer.transport.rdma.gids import KINDS, Gid
 from kvxfer.util import checks
 
 Pair = tuple[int, int]
-"""A NIC of the sender's and one of the receiver's, by their places in the lists of cards."""
+"""A NIC of the sender's and one of the receiver's, by their places in the lists of NICs."""
 
 
 class Span(NamedTuple):
@@ -32,7 +32,7 @@ class Span(NamedTuple):
         )
 
 
-class Card(NamedTuple):
+class NicInfo(NamedTuple):
     """A usable port."""
 
     name: str
@@ -45,7 +45,7 @@ class Card(NamedTuple):
         return self._asdict() | {"gids": [(g.number, g.address.packed, g.kind) for g in self.gids]}
 
     @classmethod
-    def from_peer(cls, data: dict[str, Any]) -> "Card":
+    def from_peer(cls, data: dict[str, Any]) -> "NicInfo":
         checks.choice("mtu", data["mtu"], MTUS)
         gids = [
             Gid(checks.integer("a GID's index", number, 0, 255), IPv6Address(address), kind)

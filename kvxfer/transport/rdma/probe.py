@@ -10,9 +10,9 @@ from typing import Any
 
 from kvxfer.errors import SetupError, printable
 from kvxfer.native import _core
-from kvxfer.transport.base import Talk, Unusable
-from kvxfer.transport.rdma.nic import PROBE_SECONDS, Endpoint, Nic
-from kvxfer.transport.rdma.nic_info import Card, Pair, Span, choose_pairs
+from kvxfer.transport.base import Exchange, Unusable
+from kvxfer.transport.rdma.nic import PROBE_SECONDS, Nic, QueueAddress
+from kvxfer.transport.rdma.nic_info import NicInfo, Pair, Span, choose_pairs
 from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
 
@@ -20,16 +20,11 @@ _NONCE_BYTES = 16
 
 
 class Candidate:
-    """Our end of one pair of NICs."""
+    """Our side of one pair of NICs."""
 
-    def __init__(self, pair: Pair, nic: Nic, ours: Card, theirs: Card, sending: bool) -> None:
-        self.pair, self.nic, self.ours, self.theirs, self._sending = (
-            pair,
-            nic,
-            ours,
-            theirs,
-            sending,
-        )
+    def __init__(self, pair: Pair, nic: Nic, ours: NicInfo, theirs: NicInfo, sending: bool) -> None:
+        self.pair, self.nic, self._sending = pair, nic, sending
+        self.ours, self.theirs = ours, theirs
         self.error = ""
         self.memory = ExitStack()
         """Registrations that are undone once the queue pair is gone."""
@@ -39,7 +34,7 @@ class Candidate:
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
         self._buffer: Span
         self._peer_buffer: Span
-        self._peer: Endpoint
+        self._peer: QueueAddress
 
     def __str__(self) -> str:
         names = (self.ours.name, self.theirs.name)
@@ -60,8 +55,10 @@ class Candidate:
         self.hear(theirs.get("error"))
         if self.error:
             return
-        number, psn = (checks.integer(key, theirs[key], 0, 2**24 - 1) for key in Endpoint._fields)
-        self._peer = Endpoint(number, psn)
+        number, psn = (
+            checks.integer(key, theirs[key], 0, 2**24 - 1) for key in QueueAddress._fields
+        )
+        self._peer = QueueAddress(number, psn)
         if self._sending:
             self._peer_buffer = Span.from_peer(theirs["buffer"])
             nonce = theirs["nonce"]
@@ -74,8 +71,8 @@ class Candidate:
             self.error = printable(peer_error, 200)
 
     def connect(self) -> None:
-        cards = (self.ours, self.theirs)
-        self.nic.connect(self.queue, self._psn, cards, self._peer, writable=not self._sending)
+        infos = (self.ours, self.theirs)
+        self.nic.connect(self.queue, self._psn, infos, self._peer, writable=not self._sending)
 
     def write(self) -> None:
         if self._sending and not self.queue.probe(self._buffer, self._peer_buffer, PROBE_SECONDS):
@@ -94,10 +91,10 @@ class Candidate:
 
 
 async def probe(
-    talk: Talk,
-    resources: ExitStack,
-    ours: Sequence[tuple[Nic, Card]],
-    theirs: Sequence[Card],
+    exchange: Exchange,
+    undo: ExitStack,
+    ours: Sequence[tuple[Nic, NicInfo]],
+    theirs: Sequence[NicInfo],
     sending: bool,
 ) -> list[Candidate]:
     """Return the pairs to use, connected, in the same order as at the peer; or raise Unusable."""
@@ -106,15 +103,15 @@ async def probe(
     for i, j in product(*map(range, counts)):
         mine, other = (i, j) if sending else (j, i)
         candidates.append(Candidate((i, j), *ours[mine], theirs[other], sending))
-        resources.callback(candidates[-1].close)
+        undo.callback(candidates[-1].close)
 
     await _each(candidates, Candidate.create, at_once=False)
-    answer = await talk.swap({"pairs": [each.introduction() for each in candidates]})
+    answer = await exchange({"pairs": [each.introduction() for each in candidates]})
     for each, introduction in zip(candidates, answer["pairs"], strict=True):
         each.meet(introduction)
     for step in (Candidate.connect, Candidate.write, Candidate.verify):
         await _each(candidates, step, at_once=True)
-        answer = await talk.swap({"errors": [each.error for each in candidates]})
+        answer = await exchange({"errors": [each.error for each in candidates]})
         for each, error in zip(candidates, answer["errors"], strict=True):
             each.hear(error)
 

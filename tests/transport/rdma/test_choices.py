@@ -6,7 +6,7 @@ import pytest
 
 from kvxfer import SetupError
 from kvxfer.transport.rdma import gids
-from kvxfer.transport.rdma.nic_info import Card, Span, check_cover, choose_pairs
+from kvxfer.transport.rdma.nic_info import NicInfo, Span, check_cover, choose_pairs
 from kvxfer.transport.rdma.ports import choose_ports
 from tests.transport.rdma.fakes import V1, V2
 
@@ -118,7 +118,7 @@ def test_keys_that_are_not_exactly_the_peers_pool_are_refused(ranges):
     "change", [{"mtu": 0}, {"lid": -1}, {"max_write": 0}, {"gids": []}, {"max_write": 2**40}]
 )
 def test_a_card_with_an_impossible_value_is_refused(sysfs, change):
-    card = Card("mlx5_0", sysfs.nic("mlx5_0").gids(), 0, 1024, 2**30)
-    assert Card.from_peer(card.to_dict() | {"newer": 1}) == card
+    info = NicInfo("mlx5_0", sysfs.nic("mlx5_0").gids(), 0, 1024, 2**30)
+    assert NicInfo.from_peer(info.to_dict() | {"newer": 1}) == info
     with pytest.raises(ValueError):
-        Card.from_peer(card.to_dict() | change)
+        NicInfo.from_peer(info.to_dict() | change)

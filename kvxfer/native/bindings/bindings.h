@@ -1,0 +1,50 @@
+// What the bindings share. `scripts/build-native` generates `_core.pyi` from them.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "strided_copy.h"
+
+namespace kvxfer {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_channel(nb::module_& m);
+void bind_packets(nb::module_& m);
+void bind_planner(nb::module_& m);
+void bind_rdma(nb::module_& m);
+
+// A Python buffer, such as a numpy array, read as a row of numbers. An import through DLPack would
+// cost more than a small plan does.
+class Numbers {
+ public:
+  Numbers(nb::handle source, int flags = PyBUF_C_CONTIGUOUS) {
+    if (PyObject_GetBuffer(source.ptr(), &view_, flags)) throw nb::python_error();
+  }
+  ~Numbers() { PyBuffer_Release(&view_); }
+  Numbers(const Numbers&) = delete;
+
+  const Py_buffer& view() const { return view_; }
+  template <typename T>
+  const T* data() const {
+    return static_cast<const T*>(view_.buf);
+  }
+  template <typename T>
+  size_t count() const {
+    return view_.len / sizeof(T);
+  }
+
+ private:
+  Py_buffer view_;
+};
+
+}  // namespace kvxfer

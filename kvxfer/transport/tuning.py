@@ -1,0 +1,69 @@
+"""Every number that decides how fast a channel is. `native/tuning.h` has the rules they feed.
+
+The two sides of a stream or a queue pair must agree on the sizes of slices, so those are part of
+the protocol.
+"""
+
+from typing import Any
+
+from kvxfer.native import _core
+from kvxfer.plan.layout_map import LayoutMap
+from kvxfer.util.cores import CORES, POLL_NS
+
+_KIB, _MIB, _MILLISECOND = 1 << 10, 1 << 20, 1_000_000
+_ALWAYS = 2**63
+
+TCP_STREAMS = min(max(CORES // 2, 2), 8)
+PULL_WORKERS = min(TCP_STREAMS, CORES)
+RINGS = min(max(CORES // 4, 1), 4)
+RING_BYTES = 4 * _KIB + 2 * _MIB
+
+
+def pull_on_host(layout: LayoutMap) -> _core.Tuning:
+    """What is copied inline takes less time than it does to wake a thread."""
+    return _fit(layout, _MIB, inline_bytes=128 * _KIB, spin_ns=30_000 if CORES > 4 else 0)
+
+
+def pull_on_gpu(layout: LayoutMap) -> _core.Tuning:
+    """Slices are large, so that all published layers leave together, yet a cancel is prompt.
+
+    Three keep the GPU busy. With more, layers would leave one by one instead of together.
+    """
+    return _fit(layout, 256 * _MIB, spin_ns=max(POLL_NS, 300_000), depth=3, in_turns=True)
+
+
+def checksum_only(layout: LayoutMap) -> _core.Tuning:
+    return _fit(layout, 16 * _MIB)
+
+
+def stream(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
+    """For small fragments, one copy into a buffer costs less than the kernel's work for each.
+
+    With a GPU each frame costs a launch and a wait, so frames are larger.
+    """
+    frame = 4 * _MIB if layout.src.on_gpu or layout.dst.on_gpu else _MIB
+    return _fit(layout, frame, frame, pack_below=_ALWAYS if staged else _KIB)
+
+
+def rdma(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
+    """Writes of up to 4 KiB cannot fill a fast NIC. `staged`: it cannot reach one of the pools.
+
+    The window follows the network's speed, so that a cancel drains soon on a slow one, and a slow
+    NIC leaves the work to faster ones.
+    """
+    return _fit(
+        layout,
+        direct_bytes=4 * _MIB,
+        packed_bytes=_MIB,
+        pack_below=_ALWAYS if staged else 4 * _KIB + 1,
+        spin_ns=50_000 if CORES >= 8 else 0,
+        least_window=_MIB,
+        most_window=32 * _MIB,
+        quick_credit_ns=5 * _MILLISECOND,
+        slow_credit_ns=20 * _MILLISECOND,
+    )
+
+
+def _fit(layout: LayoutMap, direct_bytes: int, packed_bytes: int = 0, **rest: Any) -> _core.Tuning:
+    least = layout.segment_bytes
+    return _core.Tuning(max(direct_bytes, least), max(packed_bytes, least), **rest)

@@ -4,17 +4,32 @@ import importlib.metadata
 import platform
 import threading
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
-from prometheus_client.metrics_core import Metric
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
-from kvxfer.endpoint.stats import TransferStats, families
-from kvxfer.protocol.wire import VERSION
-from kvxfer.transport.base import Channel
+from kvxfer.errors import REASONS
+from kvxfer.protocol.messages import VERSION
+from kvxfer.protocol.state import Result
 
+_BUCKETS = (0.00025, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
+_BOUNDS = [*map(floatToGoString, _BUCKETS), "+Inf"]
+_HISTOGRAMS = {
+    "transfer": "From send or expect to a transfer's success.",
+    "grant_wait": "From send or expect until data could flow.",
+    "wire": "Time in which some of a transfer's bytes were moving.",
+}
 _lock = threading.Lock()
 _by_registry: "weakref.WeakKeyDictionary[CollectorRegistry, Metrics]" = weakref.WeakKeyDictionary()
 
@@ -27,13 +42,13 @@ def version() -> str:
 
 
 class Metrics(Collector):
-    """The metrics of one registry, which any number of ends share."""
+    """The metrics of one registry, which any number of endpoints share."""
 
     def __init__(self) -> None:
         self._inner = CollectorRegistry()
         self.refreshers: set[Callable[[], None]] = set()
-        """Each end's way to bring in what its native threads have counted."""
-        self.tallies: dict[str, TransferStats] = {}
+        """Each endpoint's way to bring in what its native threads have counted."""
+        self.stats: dict[str, TransferStats] = {}
 
         def make(kind: Any, name: str, text: str, *labels: str) -> Any:
             return kind(f"kvxfer_{name}", text, labels, registry=self._inner)
@@ -65,7 +80,7 @@ class Metrics(Collector):
 
     def describe(self) -> Iterator[Metric]:
         yield from self._inner.collect()
-        yield from families({})
+        yield from _families({})
 
     def collect(self) -> Iterator[Metric]:
         for refresh in list(self.refreshers):
@@ -73,54 +88,57 @@ class Metrics(Collector):
         for metric in self._inner.collect():
             metric.samples = [each for each in metric.samples if not each.name.endswith("_created")]
             yield metric
-        yield from families(dict(self.tallies))
+        yield from _families(dict(self.stats))
 
 
-class Meter:
-    """One end's use of the metrics. Called under the end's lock."""
+class TransferStats:
+    """The transfers of one direction, from any number of endpoints.
 
-    def __init__(self, metrics: Metrics, direction: str) -> None:
-        self.metrics = metrics
-        self._direction = direction
-        self.tally = metrics.tallies.setdefault(direction, TransferStats())
-        self.peers = metrics.peers.labels(direction)
-        self._counted: dict[Channel, dict[object, int]] = {}
+    prometheus_client's own metrics would take longer to update than the rest of a transfer's end.
+    """
 
-    def channel_opened(self, channel: Channel) -> None:
-        self._counted[channel] = {}
-        self._gauge(channel).inc()
-        self._count(channel)
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.in_flight = 0
+        self.outcomes = dict.fromkeys(("ok", *REASONS), 0)
+        self.counts = [[0] * len(_BOUNDS) for _ in _HISTOGRAMS]
+        self.sums = [0.0] * len(_HISTOGRAMS)
 
-    def channel_closed(self, channel: Channel) -> None:
-        if channel in self._counted:
-            self._count(channel)
-            self._gauge(channel).dec()
-            del self._counted[channel]
+    def began(self) -> None:
+        with self.lock:
+            self.in_flight += 1
 
-    def refresh(self) -> None:
-        for channel in self._counted:
-            self._count(channel)
+    def ended(self, outcome: str, result: Result, seconds: float) -> None:
+        with self.lock:
+            self.in_flight -= 1
+            self.outcomes[outcome] += 1
+            if outcome != "ok":
+                return
+            self._observe(0, seconds)
+            if result.waited is not None:
+                self._observe(1, result.waited)
+                self._observe(2, result.wire_seconds)
 
-    def _gauge(self, channel: Channel) -> Any:
-        return self.metrics.channels.labels(self._direction, channel.transport, channel.choice)
+    def _observe(self, histogram: int, seconds: float) -> None:
+        self.counts[histogram][bisect_left(_BUCKETS, seconds)] += 1
+        self.sums[histogram] += seconds
 
-    def _count(self, channel: Channel) -> None:
-        metrics, counted = self.metrics, self._counted[channel]
-        path, lanes = (self._direction, channel.transport), channel.native.counters()
 
-        def catch_up(key: object, total: int, counter: Any, *labels: str) -> None:
-            counter.labels(*labels).inc(total - counted.get(key, 0))
-            counted[key] = total
-
-        if channel.pulled and channel.local.sending:
-            catch_up("bytes", channel.pulled_bytes, metrics.bytes, *path)
-            return
-        nbytes, direct, packed, writes, _ = map(sum, zip([0] * 5, *lanes, strict=True))
-        catch_up("bytes", nbytes, metrics.bytes, *path)
-        catch_up("direct", direct, metrics.fragments, *path, "direct")
-        catch_up("packed", packed, metrics.fragments, *path, "packed")
-        if channel.local.sending:
-            catch_up("writes", writes, metrics.writes, channel.transport)
-        for index, (nic, lane) in enumerate(zip(channel.nics, lanes, strict=False)):
-            catch_up((index, "bytes"), lane[0], metrics.nic_bytes, self._direction, nic)
-            catch_up((index, "errors"), lane[4], metrics.nic_errors, nic)
+def _families(stats: dict[str, TransferStats]) -> Iterator[Metric]:
+    """Return the metrics of the transfers, whose stats are given by direction."""
+    labels = ["direction"]
+    ended = CounterMetricFamily("kvxfer_transfers", "Transfers ended.", labels=[*labels, "outcome"])
+    flying = GaugeMetricFamily("kvxfer_transfers_in_flight", "Transfers not ended.", labels=labels)
+    histograms = [
+        HistogramMetricFamily(f"kvxfer_{name}_seconds", text, labels=labels)
+        for name, text in _HISTOGRAMS.items()
+    ]
+    for direction, each in stats.items():
+        with each.lock:
+            flying.add_metric([direction], each.in_flight)
+            for outcome, count in each.outcomes.items():
+                ended.add_metric([direction, outcome], count)
+            for family, counts, total in zip(histograms, each.counts, each.sums, strict=True):
+                buckets = list(zip(_BOUNDS, accumulate(counts), strict=True))
+                family.add_metric([direction], buckets, total)
+    return iter((ended, flying, *histograms))

@@ -1,384 +1,350 @@
-"""A program's side of the line: its transfers, its blocks and its place in the stream."""
+"""A program's side of its daemon's endpoint."""
 
 import atexit
-import itertools
 import logging
 import os
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvxfer.api.receiver import ExpectCall
-from kvxfer.api.sender import SendCall
-from kvxfer.attached.owned_blocks import Ids, OwnedBlocks
-from kvxfer.attached.pool import finish_work
-from kvxfer.attached.unix import Greeting
+import msgspec
+
+from kvxfer.attached import messages, unix
+from kvxfer.attached.owned_blocks import OwnedBlocks
+from kvxfer.attached.pool import finish_work, map_host, map_pool
 from kvxfer.cache.hostmem import Mapping
 from kvxfer.cache.memory import Memory
 from kvxfer.control.local_connection import LocalConnection
-from kvxfer.control.reactor import Reactor
-from kvxfer.endpoint.publishing import Announcing
-from kvxfer.endpoint.transfer import Transfer
-from kvxfer.errors import TransferError
-from kvxfer.gpu.device import open_device, stream_getter
-from kvxfer.native import EventKind, _core
-from kvxfer.plan.segments import Table
-from kvxfer.plan.tables import Blocks, Reservations, tables_to_wire
-from kvxfer.protocol.wire import Message
-from kvxfer.transport.progress_table import view_board
-from kvxfer.util.limits import MAX_TRANSFERS, REMEMBERED
+from kvxfer.control.reactor import Reactor, call_back
+from kvxfer.control.rpc import RpcClient
+from kvxfer.endpoint.handles import Handle
+from kvxfer.endpoint.interface import Endpoint
+from kvxfer.endpoint.stream import Progress, StreamOrder
+from kvxfer.endpoint.transfer import Offer, Transfer
+from kvxfer.errors import TransferError, printable
+from kvxfer.native import _core
+from kvxfer.plan.tables import tables_to_wire
+from kvxfer.protocol.codec import encode
+from kvxfer.protocol.machine import too_many
+from kvxfer.protocol.requests import ExpectRequest, SendRequest
+from kvxfer.transport.progress_table import view_table
 
 log = logging.getLogger("kvxfer")
-PATIENCE_SECONDS = 10.0
-"""For an answer that the daemon gives at once."""
+_PATIENCE_SECONDS = 10.0  # for an answer that the daemon gives at once
+_STARTUP_SECONDS = 120  # a daemon has its socket before it has torch and its pool
 
 
-@dataclass(slots=True)
-class _Live:
-    transfer: Transfer
-    blocks: Ids
-    send: SendCall | None = None
-    reserved: list[Table] = field(default_factory=list)
-    called_at: float = field(default_factory=time.monotonic)
-    cancelled: bool = False
+def attach_to(path: Path, timeout: float) -> tuple[Memory, "AttachedEndpoint"]:
+    """Return the daemon's pool and endpoint, waiting up to `timeout` seconds for it to start."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            greeted = unix.greet(path, messages.Welcome, max(timeout, _STARTUP_SECONDS))
+            break
+        except unix.NoDaemon:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.02)
+    descriptors = iter(greeted.descriptors)
+    try:
+        memory = map_pool(greeted.answer.pool, descriptors.__next__)
+        return memory, AttachedEndpoint(path, greeted, memory, [map_host(fd) for fd in descriptors])
+    except BaseException:
+        for fd in descriptors:
+            os.close(fd)
+        with greeted.connection, suppress(OSError):
+            greeted.connection.sendall(encode(messages.Leave()))
+        raise
 
 
-class Attachment:
-    """The owner of a client's transfers. It keeps no pool mapped, so that only tensors do.
+class AttachedEndpoint(Endpoint):
+    """A transfer ends here only on the daemon's word, or once the daemon's process is gone.
 
-    A transfer ends here only on the daemon's word, or once the daemon's process is gone.
+    It keeps no pool mapped, so that only the tensors do.
     """
 
-    def __init__(self, path: Path, hello: Greeting, memory: Memory, board: list[Mapping]) -> None:
-        self.refusal: TransferError | None = None
-        """Once set, no new transfer starts."""
-        self.failure: TransferError | None = None
-        """Once set, the daemon is asked nothing more."""
-        self.finished: deque[Transfer] = deque(maxlen=REMEMBERED)
-        self._path, self._pid, self._gpu = path, os.getpid(), memory.gpu
+    def __init__(
+        self, path: Path, greeted: unix.Greeted, memory: Memory, table: list[Mapping]
+    ) -> None:
+        welcome, pool = greeted.answer, memory.placement
+        super().__init__(pool, welcome.role == "prefill", welcome.address)
+        self._path, self._gpu = path, memory.gpu
+        self._refusal: TransferError | None = None  # once set, no new transfer starts
+        self._failure: TransferError | None = None  # once set, the daemon is asked nothing more
         self._closed = False
         self._over = threading.Event()
-        self._live: dict[str, _Live] = {}
-        self._used_ids: OrderedDict[str, None] = OrderedDict()
-        self._numbers = itertools.count(1)
-        self._calls: dict[int, Future[Any]] = {}
-        self._gates: dict[int, Message] = {}  # sent when the stream gets there
-        self._frees: dict[int, threading.Event] = {}  # those gates that hold blocks back
-        pool = memory.placement
-        self._holdings, self._reservations = OwnedBlocks(pool), Reservations(pool)
-        self._outbox, self._stream = _core.EventQueue(), stream_getter(memory.gpu)
-        device = None if memory.gpu is None else open_device(memory.gpu)
-        self._watcher = _core.StreamWatcher(device, self._outbox)
-        self._board = board  # mapped for as long as any transfer can announce
-        if board:
-            view = view_board(board[0], board[1], len(pool.spec.held_layers))
-            slots = range(*hello.answer["slots"])
-            self._announcing = Announcing(view, slots, pool, self._watcher, self._stream)
-            self._announce = self._announcing.announce
+        self._cancelled: set[str] = set()
+        self._held_back: set[threading.Event] = set()  # one for each `free` that awaits the stream
+        self._owned, self._order = OwnedBlocks(pool), StreamOrder(memory.gpu)
+        if self.sending:
+            layers = pool.spec.held_layers
+            view = view_table(table[0], table[1], len(layers))
+            self._progress = Progress(view, range(*welcome.slots), layers, self._order)
         # Not on the control thread, where a callback could never hear the answer to its own call.
         self._callbacks = ThreadPoolExecutor(1, "kvxfer-callbacks")
-        self._reactor = reactor = Reactor(self.garbled)
+        self.reactor = reactor = Reactor(self.garbled)
+        self._rpc = RpcClient(reactor)
         with reactor:
-            self._line = LocalConnection(
-                reactor, hello.connection, self, pool.on_gpu, hello.unpacker
+            self._daemon = LocalConnection(
+                reactor, greeted.connection, self, pool.on_gpu, greeted.unpacker
             )
-        reactor.soon(reactor.loop.add_reader, self._outbox.fd, reactor.guarded, self._read_reports)
+        fd = self._order.events.fd
+        reactor.soon(reactor.loop.add_reader, fd, reactor.guarded, self._read_events)
         atexit.register(self.close)
 
-    # For the client.
-
-    def call(self, kind: str, wait: float = 0, **fields: Any) -> Any:
-        """Return the daemon's answer, which may take it `wait` seconds, or raise TransferError."""
-        if os.getpid() != self._pid:
-            raise ValueError("a client does not survive a fork: attach again in the child")
-        answer: Future[Any] = Future()
-        with self._reactor:
-            if error := self.failure or self._clog():
-                raise TransferError(error.reason, error.message)
-            self._calls[number := next(self._numbers)] = answer
-            self._line.send({"type": kind, "call": number, **fields})
+    def allocate(self, count: int, seconds: float) -> list[int]:
+        with self.reactor:
+            held_back = list(self._held_back)
         try:
-            return answer.result(min(wait + PATIENCE_SECONDS, threading.TIMEOUT_MAX))
-        except TimeoutError:
-            pass
-        finally:
-            with self._reactor:
-                self._calls.pop(number, None)
-        if answer.done():  # at the last moment
-            return answer.result()
-        raise TransferError("expired", f"the daemon at {self._path} does not answer")
-
-    def tell(self, kind: str, **fields: Any) -> None:
-        """Send what may be lost on a daemon that has stopped reading: deadlines then take over."""
-        with self._reactor:
-            if not (self.failure or self._line.clogged):
-                self._line.send({"type": kind, **fields})
-
-    def allocate(self, count: int, seconds: float) -> Any:
-        with self._reactor:
-            held_back = list(self._frees.values())
-        try:
-            return self.call("allocate", seconds, count=count, seconds=seconds)
+            return list(self._call(messages.Allocate(count, seconds), seconds))
         except TransferError as error:
             if seconds or error.reason != "limit" or not held_back:
                 raise
         # What this program has freed must count, though its stream is not there yet.
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         for passed in held_back:
             passed.wait(deadline - time.monotonic())
-        return self.call("allocate", count=count, seconds=0.0)
+        return list(self._call(messages.Allocate(count, 0.0)))
 
     def free(self, blocks: Any) -> None:
-        with self._reactor:
-            ids = self._holdings.check_free(blocks)
-            if not self.failure:
-                # The next owner is on another stream, so ours must be past the blocks first.
-                message = {"type": "free", "blocks": ids.tolist()}
-                if gate := self._gate(message):
-                    self._frees[gate] = threading.Event()
-                else:
-                    self._line.send(message)
-            self._holdings.remove(ids)
+        def give_back() -> None:
+            self._daemon.send(messages.Free(ids.tolist()))
+            self._held_back.discard(passed)
+            passed.set()
 
-    def send(self, call: SendCall) -> Transfer:
+        with self.reactor:
+            ids, passed = self._owned.check_free(blocks).copy(), threading.Event()
+            # The next owner is on another stream, so ours must be past the blocks first.
+            if not self._failure and (mark := self._order.mark()):
+                self._held_back.add(passed)
+                self._order.waiting[mark] = give_back
+            elif not self._failure:
+                give_back()
+            self._owned.remove(ids)
+
+    def send(self, request: SendRequest) -> Transfer:
+        if not (request.to or self.address):
+            raise ValueError("send needs `to`, unless the Sender was made with `listen`")
         error = None
         while True:
-            with self._reactor:
-                self._check_id(call.id)
-                blocks = self._holdings.check_tables(call.tables, call.num_tokens, 0, call.upto)
+            with self.reactor:
+                self._handles.check_id(request.id)
+                blocks = self._owned.check_tables(
+                    request.tables, request.num_tokens, 0, request.upto
+                )
                 if error := error or self._no_room():
-                    return self._begin(
-                        _Live(Transfer(call.id, self, _core.ProgressSlot()), blocks), error
-                    )
-                if not self._announcing.exhausted:
-                    lease = self._announcing.open(call.upto)
-                    arguments = call.id, call.to, tables_to_wire(call.tables), *call[3:]
-                    slot = {"slot": lease.slot, "generation": lease.generation}
-                    self._line.send({"type": "send", "arguments": arguments, **slot})
-                    return self._begin(_Live(Transfer(call.id, self, lease), blocks, call))
+                    return self._refuse(request, _core.ProgressSlot(), error)
+                if not self._progress.exhausted:
+                    slot, tables = self._progress.open(request.upto), tables_to_wire(request.tables)
+                    arguments = request.id, request.to, tables, *request[3:8]
+                    self._daemon.send(messages.Send(arguments, slot.slot, slot.generation))
+                    self._owned.use(request.id, blocks)
+                    return self._handles.add(self, request, slot)
             try:
-                self.call("slots")
+                self._call(messages.Slots())
             except TransferError as refusal:
-                error = TransferError(refusal.reason, refusal.message)
+                error = copy(refusal)
 
-    def expect(self, call: ExpectCall) -> Transfer:
-        with self._reactor:
-            self._check_id(call.id)
-            count, error = call.num_tokens, self._no_room()
-            blocks = self._holdings.check_tables(call.tables, count, call.skip, count)
-            reserved = self._reservations.reserve(call.tables, count, call.skip)
-            if not error:
-                try:
-                    gated = bool(self._gate({"type": "pass", "id": call.id}))
-                except BaseException:
-                    self._reservations.release(reserved)
-                    raise
-                arguments = call.id, tables_to_wire(call.tables), *call[2:]
-                self._line.send({"type": "expect", "arguments": arguments, "gated": gated})
-            return self._begin(_Live(Transfer(call.id, self), blocks, None, reserved), error)
+    def expect(self, request: ExpectRequest) -> Transfer:
+        with self.reactor:
+            self._handles.check_id(id := request.id)
+            count = request.num_tokens
+            blocks = self._owned.check_tables(request.tables, count, request.skip, count)
+            if error := self._no_room():
+                return self._refuse(request, None, error)
+            mark = self._order.mark()
+            transfer = self._handles.add(self, request, None)
+            if mark:
+                self._order.waiting[mark] = partial(self._daemon.send, messages.OpenGate(id))
+            arguments = id, tables_to_wire(request.tables), *request[2:7]
+            self._daemon.send(messages.Expect(arguments, gated=bool(mark)))
+            self._owned.use(id, blocks)
+            return transfer
 
-    def refuse_new(self, error: TransferError) -> list[Transfer]:
-        """Return the transfers in flight."""
-        with self._reactor:
-            self.refusal = self.refusal or error
-            return [live.transfer for live in self._live.values()]
+    def offers(self) -> list[Offer]:
+        try:
+            return [Offer(*offer) for offer in self._call(messages.Offers())]
+        except TransferError:
+            if self.healthy:
+                raise
+            return []
+
+    def cancel(self, transfer: Transfer) -> None:
+        with self.reactor:
+            if self._handles.of(transfer) and transfer.id not in self._cancelled:
+                self._cancelled.add(transfer.id)
+                self._daemon.send(messages.Cancel(transfer.id))
+
+    def renew(self, transfer: Transfer, seconds: float) -> None:
+        self._tell(messages.Renew(transfer.id, seconds))
+
+    def reject(self, id: str, why: str, source: Sequence[str] = ()) -> None:
+        self._tell(messages.Reject(id, printable(why) if why else "", list(source)))
+
+    def connect(self, address: str, timeout: float) -> dict[str, Any]:
+        return dict(self._call(messages.Connect(address, timeout), timeout))
+
+    def status(self) -> dict[str, Any]:
+        return dict(self._call(messages.Status()))
+
+    @property
+    def healthy(self) -> bool:
+        return self._failure is None
+
+    @property
+    def draining(self) -> bool:
+        return self._refusal is not None
 
     def close(self) -> None:
         if os.getpid() != self._pid:
-            return  # a forked child has none of our threads
-        error = TransferError("closed", "the client was closed")
-        with self._reactor:
+            return
+        with self.reactor:
             first, self._closed = not self._closed, True
-            self._fail(error)
+            self._fail(TransferError("closed", "the client was closed"))
         if first:
             # After `leave` the blocks and slots are another program's.
             finish_work(self._gpu)
-            self._watcher.stop()
-            with self._reactor:
-                self._line.send({"type": "leave"})
-            self._over.wait(PATIENCE_SECONDS)
-            with self._reactor:
-                self._end_all()
-                self._reactor.stop(self._release)
-        self._reactor.join()
+            self._order.watcher.stop()
+            with self.reactor:
+                self._daemon.send(messages.Leave())
+            self._over.wait(_PATIENCE_SECONDS)
+            with self.reactor:
+                self.gone()
+                self.reactor.stop(self._release)
+        self.reactor.join()
         atexit.unregister(self.close)
 
-    # For transfers.
+    def _call(self, request: messages.Request, wait: float = 0) -> Any:
+        """Return the daemon's answer, which may take it `wait` seconds, or raise TransferError."""
+        if os.getpid() != self._pid:
+            raise ValueError("a client does not survive a fork: attach again in the child")
 
-    def _cancel(self, transfer: Transfer) -> None:
-        with self._reactor:
-            if (live := self._live_of(transfer)) and not live.cancelled:
-                live.cancelled = True
-                self._line.send({"type": "cancel", "id": transfer.id})
+        def send(number: int) -> None:
+            if error := self._failure or self._clog():
+                raise copy(error)
+            request.call = number
+            self._daemon.send(request)
 
-    def _renew(self, transfer: Transfer, seconds: float) -> None:
-        self.tell("renew", id=transfer.id, seconds=seconds)
+        late = f"the daemon at {self._path} does not answer"
+        return self._rpc.call(send, wait + _PATIENCE_SECONDS, late)
 
-    def _extend(self, transfer: Transfer, blocks: Blocks, upto: int) -> None:
-        with self._reactor:
-            live, lease = self._live_of(transfer), transfer._lease
-            if not (live and live.send and lease and lease.is_open) or live.cancelled:
-                return
-            count, before = live.send.num_tokens, lease.upto
-            tables = self._announcing.next_chunk(transfer, live.send.tables, blocks, count, upto)
-            try:
-                used = self._holdings.check_tables(tables, count, 0, lease.upto)
-            except ValueError:
-                lease.upto = before
-                raise
-            self._holdings.stop_using(live.blocks)
-            self._holdings.use(used)
-            live.blocks, live.send = used, live.send._replace(tables=tables)
-            chunk = {"blocks": tables_to_wire(tables), "upto": lease.upto}
-            self._line.send({"type": "extend", "id": transfer.id, **chunk})
+    def _tell(self, message: messages.Message) -> None:
+        """Send what may be lost on a daemon that has stopped reading: deadlines then take over."""
+        with self.reactor:
+            if not (self._failure or self._daemon.clogged):
+                self._daemon.send(message)
 
-    def _set_payload(self, transfer: Transfer, payload: bytes) -> None:
-        with self._reactor:
-            if (live := self._live_of(transfer)) and live.send:
-                if not live.send.has_payload:
-                    raise ValueError("set_payload is for a send with has_payload=True, and once")
-                live.send = live.send._replace(has_payload=False)
-                self._line.send({"type": "payload", "id": transfer.id, "payload": payload})
+    # For the connection.
 
-    # For the line.
-
-    def received(self, message: Message) -> None:
-        kind = message["type"]
-        error = (
-            TransferError(message["reason"], message["message"]) if "reason" in message else None
-        )
-        if kind == "ended":
-            if live := self._live.get(message["id"]):
-                transfer = live.transfer
-                if facts := message.get("facts"):
-                    transfer.nbytes, transfer.transport, transfer.payload, spans = facts
-                    transfer.spans = [tuple(span) for span in spans] or ()
-                self._end(live, error)
-        elif kind == "reply":
-            self._answered(message, error)
-        elif kind == "draining":
-            self.refusal = self.refusal or TransferError("closed", "the daemon is draining")
-        elif kind == "bye" and error:
+    def received(self, message: Any) -> None:
+        message = msgspec.convert(message, messages.FromDaemon)
+        if isinstance(message, messages.Ended) and (handle := self._handles.live.get(message.id)):
+            if message.facts:
+                transfer = handle.transfer
+                transfer.nbytes, transfer.transport, transfer.payload, spans = message.facts
+                transfer.spans = spans or ()
+            self._end(handle, message.error)
+        elif isinstance(message, messages.Reply):
+            self._on_reply(message)
+        elif isinstance(message, messages.Draining):
+            self._refuse_new(TransferError("closed", "the daemon is draining"))
+        elif isinstance(message, messages.Bye) and (error := message.error):
             self._fail(error)
-            self._end_all()
+            self.gone()
 
     def garbled(self, error: BaseException) -> None:
         log.error("a background thread failed", exc_info=error)
         self._fail(TransferError("internal", f"a background thread failed: {error!r}"))
-        for live in self._live.values():
-            self._cancel(live.transfer)
+        for handle in self._handles.live.values():
+            self.cancel(handle.transfer)
 
     def hung_up(self) -> None:
         self._fail(TransferError("peer_lost", f"the daemon at {self._path} has died"))
 
     def gone(self) -> None:
-        self._end_all()
+        for handle in list(self._handles.live.values()):
+            self._end(handle, self._failure)
+        self._over.set()
 
     # Under the lock.
 
-    def _check_id(self, transfer_id: str) -> None:
-        if transfer_id in self._live:
-            raise ValueError(f"the transfer id {transfer_id!r} is in use")
-        if transfer_id in self._used_ids:
-            raise ValueError(f"the transfer id {transfer_id!r} was used; a retry takes a new one")
+    def _extend(self, request: SendRequest) -> None:
+        blocks = self._owned.check_tables(request.tables, request.num_tokens, 0, request.upto)
+        self._owned.use(request.id, blocks)
+        self._daemon.send(messages.Extend(request.id, tables_to_wire(request.tables), request.upto))
+
+    def _set_payload(self, id: str, payload: bytes) -> None:
+        self._daemon.send(messages.SetPayload(id, payload))
+
+    def _stopping(self, handle: Handle) -> bool:
+        return bool(self._failure) or handle.transfer.id in self._cancelled
+
+    def _refuse_new(self, error: TransferError) -> None:
+        self._refusal = self._refusal or error
 
     def _no_room(self) -> TransferError | None:
-        if len(self._live) >= MAX_TRANSFERS:
-            return TransferError("limit", f"an end has at most {MAX_TRANSFERS} transfers at once")
-        return self.refusal or self._clog()
+        return too_many(len(self._handles.live)) or self._refusal or self._clog()
 
     def _clog(self) -> TransferError | None:
-        if self._line.clogged:
+        if self._daemon.clogged:
             return TransferError("limit", f"the daemon at {self._path} has stopped reading")
         return None
 
-    def _live_of(self, transfer: Transfer) -> _Live | None:
-        live = self._live.get(transfer.id)
-        return live if live and live.transfer is transfer else None
+    def _refuse(
+        self,
+        request: SendRequest | ExpectRequest,
+        slot: _core.ProgressSlot | None,
+        error: TransferError,
+    ) -> Transfer:
+        transfer = self._handles.add(self, request, slot)
+        self._end(self._handles.live[request.id], error)
+        return transfer
 
-    def _gate(self, message: Message) -> int:
-        """Return 0 if the current stream is idle. Otherwise send the message once it is here."""
-        if self._watcher.gate(self._stream(), ticket := next(self._numbers)):
-            return 0
-        self._gates[ticket] = message
-        return ticket
+    def _read_events(self) -> None:
+        for event in self._order.events.take():
+            if event.kind is _core.EventKind.PASSED:
+                self._order.passed(event.epoch)
+            else:
+                self.garbled(RuntimeError(event.text))
 
-    def _read_reports(self) -> None:
-        for report, _, ticket, text in self._outbox.take():
-            if report != EventKind.PASSED:
-                self.garbled(RuntimeError(text))
-            elif message := self._gates.pop(ticket, None):
-                self._line.send(message)
-                if passed := self._frees.pop(ticket, None):
-                    passed.set()
+    def _on_reply(self, reply: messages.Reply) -> None:
+        awaited = self._rpc.resolve(reply.call, reply.result, reply.error)
+        if reply.result and reply.to == "slots":
+            self._progress.add(range(*reply.result))
+        elif reply.result and reply.to == "allocate" and awaited:
+            self._owned.add(reply.result)
+        elif reply.result and reply.to == "allocate":  # its caller has given up
+            self._daemon.send(messages.Free(reply.result))
 
-    def _answered(self, reply: Message, error: TransferError | None) -> None:
-        answer, result = self._calls.pop(reply["call"], None), reply.get("result")
-        if result and reply["to"] == "slots":
-            self._announcing.add(range(*result))
-        elif result and reply["to"] == "allocate" and answer:
-            self._holdings.add(result)
-        elif result and reply["to"] == "allocate":  # its caller has given up
-            self._line.send({"type": "free", "blocks": result})
-        if answer and error:
-            answer.set_exception(error)
-        elif answer:
-            answer.set_result(result)
+    def _end(self, handle: Handle, error: TransferError | None) -> None:
+        self._owned.release(handle.transfer.id)
+        self._cancelled.discard(handle.transfer.id)
+        super()._end(handle, error)
 
-    def _begin(self, live: _Live, error: TransferError | None = None) -> Transfer:
-        self._live[live.transfer.id] = live
-        self._holdings.use(live.blocks)
-        if error:
-            self._end(live, error)
-        return live.transfer
-
-    def _end(self, live: _Live, error: TransferError | None) -> None:
-        transfer = live.transfer
-        del self._live[transfer.id]
-        self._used_ids[transfer.id] = None
-        if len(self._used_ids) > REMEMBERED:
-            self._used_ids.popitem(last=False)
-        self._holdings.stop_using(live.blocks)
-        self._reservations.release(live.reserved)
-        if transfer._lease:
-            self._announcing.close(transfer._lease)
-        transfer.error, transfer.seconds = error, time.monotonic() - live.called_at
-        for callback in transfer._end(self.finished.append):
-            try:
-                self._callbacks.submit(_call_back, callback, transfer)
-            except RuntimeError:  # the interpreter is exiting
-                self._reactor.defer(callback, transfer)
+    def _call_back(self, callback: Callable[..., object], transfer: Transfer) -> None:
+        try:
+            self._callbacks.submit(call_back, [(callback, (transfer,))])
+        except RuntimeError:  # the interpreter is exiting
+            super()._call_back(callback, transfer)
 
     def _fail(self, error: TransferError) -> None:
         """Refuse all that is new, and stop vouching for the blocks of our sends."""
-        self.failure = self.refusal = self.failure or error
-        for live in self._live.values():
-            if live.transfer._lease:
-                self._announcing.close(live.transfer._lease)
-        while self._calls:
-            self._calls.popitem()[1].set_exception(TransferError(error.reason, error.message))
-        self._gates.clear()
-        while self._frees:
-            self._frees.popitem()[1].set()
-
-    def _end_all(self) -> None:
-        for live in list(self._live.values()):
-            self._end(live, self.failure)
-        self._over.set()
+        self._failure = self._refusal = self._failure or error
+        for handle in self._handles.live.values():
+            if handle.slot:
+                self._progress.close(handle.slot)
+        self._rpc.fail_all(error)
+        self._order.waiting.clear()
+        while self._held_back:
+            self._held_back.pop().set()
 
     def _release(self) -> None:
-        self._reactor.loop.remove_reader(self._outbox.fd)
-        self._line.close()
+        self.reactor.loop.remove_reader(self._order.events.fd)
+        self._daemon.close()
         self._callbacks.shutdown(wait=False)
-
-
-def _call_back(callback: Callable[[Transfer], object], transfer: Transfer) -> None:
-    try:
-        callback(transfer)
-    except Exception:
-        log.exception("a callback failed")

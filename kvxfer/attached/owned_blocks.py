@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvxfer.cache.memory import Placement
 from kvxfer.plan.segments import Tables
-from kvxfer.plan.tables import _integers, used_entries
+from kvxfer.plan.tables import read_integers, used_entries
 
 Ids = NDArray[np.int64]
 
@@ -20,6 +20,7 @@ class OwnedBlocks:
         self._groups = pool.spec.held_groups
         self._held = np.zeros(pool.num_blocks, bool)
         self._users = np.zeros(pool.num_blocks, np.int32)
+        self._used_by: dict[str, Ids] = {}
 
     @property
     def blocks(self) -> Ids:
@@ -30,7 +31,7 @@ class OwnedBlocks:
 
     def check_free(self, blocks: Any) -> Ids:
         """Return the blocks for `remove`, or raise ValueError if any of them cannot be freed."""
-        ids: Ids = _integers("blocks", blocks)
+        ids: Ids = read_integers("blocks", blocks)
         if len(outside := ids[ids.view(np.uint64) >= len(self._held)]):
             last = len(self._held) - 1
             raise ValueError(f"blocks has block {outside[0]}, but the pool has 0 to {last}")
@@ -52,11 +53,15 @@ class OwnedBlocks:
         self._check_held(ids)
         return ids
 
-    def use(self, ids: Ids) -> None:
+    def use(self, transfer_id: str, ids: Ids) -> None:
+        """Note all the blocks that a transfer uses from now on."""
+        self.release(transfer_id)
+        self._used_by[transfer_id] = ids
         self._users[ids] += 1
 
-    def stop_using(self, ids: Ids) -> None:
-        self._users[ids] -= 1
+    def release(self, transfer_id: str) -> None:
+        if (ids := self._used_by.pop(transfer_id, None)) is not None:
+            self._users[ids] -= 1
 
     def _check_held(self, ids: Ids) -> None:
         held = self._held[ids]

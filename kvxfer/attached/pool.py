@@ -4,13 +4,13 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from kvxfer.cache.hostmem import Mapping
 from kvxfer.cache.memory import Memory, Placement
 from kvxfer.errors import SetupError
 from kvxfer.gpu.driver import call, on_device
 from kvxfer.gpu.memory import Export, map_export
-from kvxfer.protocol.wire import Message
 
 
 class SharedPool:
@@ -18,7 +18,7 @@ class SharedPool:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self.description: Message = {"placement": memory.placement.to_dict()}
+        self.description: dict[str, Any] = {"placement": memory.placement.to_dict()}
         if memory.gpu is not None:
             self._export = Export(memory.gpu, memory.addresses, memory.placement.region_sizes)
             self.description |= {"gpu": _uuid(memory.gpu), "export": self._export.description}
@@ -29,7 +29,7 @@ class SharedPool:
         return [os.dup(shared.fd)] if shared else list(self._export.descriptors())
 
 
-def map_pool(description: Message, next_descriptor: Callable[[], int]) -> Memory:
+def map_pool(description: dict[str, Any], next_descriptor: Callable[[], int]) -> Memory:
     """Map a pool for writing. It stays mapped while its cache or any of its tensors is used."""
     placement = Placement.from_dict(description["placement"])
     if not placement.on_gpu:

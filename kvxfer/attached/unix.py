@@ -3,35 +3,34 @@
 import os
 import socket
 import stat
-import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
+import msgspec
 
+from kvxfer.attached import messages
+from kvxfer.control.local_connection import new_unpacker, peer_ids
 from kvxfer.errors import SetupError, printable
-from kvxfer.protocol.wire import Message, encode
+from kvxfer.protocol.codec import encode
 from kvxfer.transport.fd_passing import short_path
 from kvxfer.util.forks import close_in_children
-from kvxfer.util.limits import MAX_MESSAGE_BYTES, MAX_PEERS
+from kvxfer.util.limits import MAX_PEERS
 
-VERSION = 1
-"""Of the messages and of the board's format. Both sides must have the same."""
 _MAX_DESCRIPTORS = 8
-_SO_PEERPIDFD = 77
 
 
 class NoDaemon(SetupError):
     """Nothing listens at the path, or it went away without an answer."""
 
 
-class Greeting(NamedTuple):
+class Greeted(NamedTuple):
     connection: socket.socket
     unpacker: msgpack.Unpacker
     """Holds whatever has followed the answer."""
-    answer: Message
+    answer: Any
     descriptors: list[int]
 
 
@@ -54,8 +53,12 @@ def listen(path: Path) -> Iterator[socket.socket]:
         yield listener
 
 
-def greet(path: Path, request: str, timeout: float) -> Greeting:
-    """Connect and make the first request. The caller closes the connection and the descriptors."""
+def greet(path: Path, wanted: type[messages.Message], timeout: float) -> Greeted:
+    """Connect and ask for a `Welcome` or a `Report`.
+
+    The caller closes the connection and the descriptors.
+    """
+    greeting = messages.Greeting(str(wanted.__struct_config__.tag), messages.VERSION)
     with ExitStack() as undo:
         connection = undo.enter_context(socket.socket(socket.AF_UNIX))
         close_in_children(connection.fileno())
@@ -66,7 +69,7 @@ def greet(path: Path, request: str, timeout: float) -> Greeting:
                 connection.connect(f"{directory}/{path.name}")
             if peer_ids(connection)[1] != os.geteuid():
                 raise PermissionError
-            connection.sendall(encode({"type": request, "version": VERSION}))
+            connection.sendall(encode(greeting))
             # The descriptors ride on one byte, ahead of the answer.
             _, descriptors, _, _ = socket.recv_fds(connection, 1, _MAX_DESCRIPTORS)
             for fd in descriptors:
@@ -76,6 +79,7 @@ def greet(path: Path, request: str, timeout: float) -> Greeting:
                 if not (data := connection.recv(1 << 16)):
                     raise ConnectionResetError
                 unpacker.feed(data)
+            answer = msgspec.convert(answer, wanted | messages.Refused)
         except (FileNotFoundError, ConnectionError):
             raise NoDaemon(
                 f"no daemon serves {path}: start `kvxfer decode` or `kvxfer prefill` with"
@@ -88,35 +92,11 @@ def greet(path: Path, request: str, timeout: float) -> Greeting:
         except OSError as error:
             raise SetupError(f"cannot open {path}: {error.strerror or error}") from None
         except (ValueError, msgpack.UnpackException):
-            answer = None
-        if not isinstance(answer, dict) or answer.get("type") not in (request, "refused"):
-            raise SetupError(f"what answers at {path} is no kvxfer daemon")
-        if answer["type"] == "refused":
-            raise SetupError(f"the daemon at {path} refuses: {printable(answer['message'])}")
+            raise SetupError(f"what answers at {path} is no kvxfer daemon") from None
+        if isinstance(answer, messages.Refused):
+            raise SetupError(f"the daemon at {path} refuses: {printable(answer.message)}")
         undo.pop_all()
-        return Greeting(connection, unpacker, answer, descriptors)
-
-
-def new_unpacker() -> msgpack.Unpacker:
-    return msgpack.Unpacker(max_buffer_size=MAX_MESSAGE_BYTES)
-
-
-def peer_ids(connection: socket.socket) -> tuple[int, int]:
-    """Return the other side's process and user. The process is 0 if our namespace hides it."""
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    pid, uid, _ = struct.unpack("iII", raw)
-    return pid, uid
-
-
-def peer_process(connection: socket.socket) -> int | None:
-    """Return a descriptor that is readable once the other side's process has ended, if possible."""
-    with suppress(OSError):
-        return connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)  # from Linux 6.5 on
-    pid = peer_ids(connection)[0]
-    if pid not in (0, os.getpid()):  # some sandboxes report the asker's own
-        with suppress(OSError, AttributeError):
-            return os.pidfd_open(pid)
-    return None
+        return Greeted(connection, unpacker, answer, descriptors)
 
 
 def _remove_stale(path: Path, name: str) -> None:

@@ -1,1 +1,1 @@
-"""Links between ends: msgpack messages over ZMQ, on one thread."""
+"""Connections between processes: authentication, heartbeats and calls, on one control thread."""

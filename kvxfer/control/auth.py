@@ -25,11 +25,13 @@ class Key:
         self._private = z85.encode(self.proof(b"dialer key", b""))
         self.public = zmq.curve_public(self._private)
 
-    def proof(self, purpose: bytes, link_id: bytes) -> bytes:
-        return hmac.digest(self._root, purpose + b":" + link_id, "sha256")
+    def proof(self, purpose: bytes, connection_id: bytes) -> bytes:
+        return hmac.digest(self._root, purpose + b":" + connection_id, "sha256")
 
-    def proves(self, purpose: bytes, link_id: bytes, proof: object) -> bool:
-        return isinstance(proof, bytes) and hmac.compare_digest(self.proof(purpose, link_id), proof)
+    def proves(self, purpose: bytes, connection_id: bytes, proof: object) -> bool:
+        return isinstance(proof, bytes) and hmac.compare_digest(
+            self.proof(purpose, connection_id), proof
+        )
 
     def secure_dialer(self, socket: zmq.Socket[bytes]) -> None:
         socket.set(zmq.CURVE_SERVERKEY, zmq.curve_public(_LISTENER_KEY))

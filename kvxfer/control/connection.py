@@ -1,17 +1,16 @@
-"""A link: one unbroken, ordered conversation with one peer."""
+"""A connection: one unbroken, ordered conversation with one peer."""
 
 import logging
 import socket
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from kvxfer.control.reactor import Reactor
 from kvxfer.control.unix_control import UnixControl
 from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import TransferError, printable
-from kvxfer.protocol import wire
-from kvxfer.protocol.wire import Message
+from kvxfer.protocol import codec
+from kvxfer.protocol.messages import Bye, Hello, Message, Ping, peer_error
 from kvxfer.util.limits import MAX_QUEUED_MESSAGES
 
 log = logging.getLogger("kvxfer")
@@ -19,38 +18,38 @@ HEARTBEAT_SECONDS = 0.25
 _STALL_SECONDS = 1.0  # after a pause of our own, what the peer said meanwhile is read first
 
 
-class Handler(Protocol):
-    """What uses a link. Each call is made under the reactor's lock, on the control thread."""
+class Handler:
+    """What uses a connection. Each call is made under the reactor's lock, on the control thread."""
 
-    def greeted(self, hello: Message) -> None:
+    def greeted(self, hello: Hello) -> None:
         """Check the peer's hello. Raise TransferError to refuse it."""
 
-    def opened(self) -> None: ...
+    def opened(self) -> None:
+        """Messages may flow from now on."""
 
     def received(self, message: Message) -> None:
-        """Any exception counts as the peer's breach of the protocol, and ends the link."""
+        """Any exception counts as the peer's breach of the protocol, and ends the connection."""
 
-    def lost(self, error: TransferError) -> None: ...
-
-    def tick(self, now: float) -> None: ...
+    def lost(self, error: TransferError) -> None:
+        """The connection has ended, perhaps before it opened."""
 
 
 class Connection:
-    """ZMQ reconnects silently, so messages are numbered; a gap or a disconnect ends the link."""
+    """ZMQ reconnects silently, so messages are numbered; a gap or a disconnect ends the connection."""
 
     handler: Handler
 
     def __init__(
         self,
         reactor: Reactor,
-        link_id: bytes,
+        connection_id: bytes,
         address: str,
         on_closed: Callable[["Connection"], None],
     ) -> None:
-        self.id = link_id
+        self.id = connection_id
         self.address = address
         self.dialed_host: str | None = None
-        self.port: ZmqSocket | None = None
+        self.zmq: ZmqSocket | None = None
         self.is_open = False
         self.error: TransferError | None = None
         """Why it ended."""
@@ -62,51 +61,49 @@ class Connection:
         self._sent_at_tick = self._received_at_tick = 0
         self._last_heard = self._last_beat = 0.0
         self._stuck = False
-        self._shortcut: UnixControl | None = None
+        self._unix: UnixControl | None = None
         self._early: dict[int, Message] = {}  # have overtaken one that goes the other way
 
-    def open(self, port: ZmqSocket, to: bytes | None) -> None:
-        self.port, self._to, self.is_open = port, to, True
+    def open(self, zmq: ZmqSocket, to: bytes | None) -> None:
+        self.zmq, self._to, self.is_open = zmq, to, True
         self._last_heard = time.monotonic()
         backlog, self._backlog = self._backlog, []
         for message in backlog:
             self.send(message)
         self.handler.opened()
 
-    def take_shortcut(self, connection: socket.socket) -> None:
+    def add_unix_socket(self, unix: socket.socket) -> None:
         """Let messages use a Unix socket to the peer too. Their numbers keep them in order."""
-        if self.is_open and (not self._shortcut or self._shortcut.closed):
-            self._shortcut = UnixControl(self._reactor, connection, self.read)
+        if self.is_open and (not self._unix or self._unix.closed):
+            self._unix = UnixControl(self._reactor, unix, self.read)
 
     def send(self, message: Message) -> None:
-        """Never blocks or fails. Until the link opens, messages wait; after it, they drop."""
+        """Never blocks or fails. Until the connection opens, messages wait; after it, they drop."""
         if not self.is_open:
             if not self.error and len(self._backlog) < MAX_QUEUED_MESSAGES:
                 self._backlog.append(message)
             return
-        assert self.port is not None
-        message["link"], message["n"] = self.id, self._sent + 1
-        data = wire.encode(message)
+        assert self.zmq is not None
+        message.connection, message.n = self.id, self._sent + 1
+        data = codec.encode(message)
         self._sent += 1
-        if self._shortcut and self._shortcut.send(data):
+        if self._unix and self._unix.send(data):
             return
-        if not self.port.send(data, self._to) and not self._stuck:
+        if not self.zmq.send(data, self._to) and not self._stuck:
             self._stuck = True
             self._reactor.soon(self.disconnected)
 
     def read(self, data: bytes) -> None:
         try:
-            message = wire.decode(data)
+            message = codec.decode(data)
         except ValueError as error:
             self.breach(str(error))
         else:
             self.deliver(message)
 
     def deliver(self, message: Message) -> None:
-        number = message.get("n")
-        ahead = number - self._received if type(number) is int else 0
-        if self._shortcut and 1 < ahead <= MAX_QUEUED_MESSAGES:
-            self._early[message["n"]] = message
+        if self._unix and 1 < message.n - self._received <= MAX_QUEUED_MESSAGES:
+            self._early[message.n] = message
             return
         self._handle(message)
         while self._received + 1 in self._early:
@@ -114,22 +111,22 @@ class Connection:
 
     def _handle(self, message: Message) -> None:
         self._received += 1
-        if message["type"] == "bye":
-            self.close(wire.peer_error(message, self.address), tell=False)
-        elif message.get("link") != self.id or message.get("n") != self._received:
+        if isinstance(message, Bye):
+            self.close(peer_error(message, self.address), tell=False)
+        elif message.connection != self.id or message.n != self._received:
             self.close(TransferError("peer_lost", f"messages from {self.address} were lost"))
         else:
             try:
                 self.handler.received(message)
             except Exception as error:
                 log.debug("a message was refused", exc_info=True, extra={"peer": self.address})
-                self.breach(f"{message['type']}: {error!r}")
+                self.breach(f"{message.__struct_config__.tag}: {error!r}")
 
     def breach(self, what: str) -> None:
         self.close(TransferError("protocol", f"a message broke the protocol ({printable(what)})"))
 
     def disconnected(self) -> None:
-        for way in (self._shortcut, self.port):  # what it said before it went still counts
+        for way in (self._unix, self.zmq):  # what it said before it went still counts
             if way and self.is_open:
                 way.drain(MAX_QUEUED_MESSAGES)
         self.close(
@@ -137,7 +134,7 @@ class Connection:
         )
 
     def beat(self, now: float, peer_timeout: float) -> None:
-        """Send a heartbeat if nothing else left lately, and end the link if the peer is silent."""
+        """Send a heartbeat if nothing else left lately, and end the connection if the peer is silent."""
         if self._received != self._received_at_tick:
             self._received_at_tick, self._last_heard = self._received, now
         elif now - self._last_heard > peer_timeout and now - self._last_beat < _STALL_SECONDS:
@@ -145,7 +142,7 @@ class Connection:
             self.close(TransferError("peer_lost", silence))
         if now - self._last_beat >= 0.9 * HEARTBEAT_SECONDS:
             if self._sent == self._sent_at_tick:
-                self.send({"type": "ping"})
+                self.send(Ping())
             self._sent_at_tick, self._last_beat = self._sent, now
 
     def close(self, error: TransferError, *, tell: bool = True) -> None:
@@ -153,11 +150,11 @@ class Connection:
         if self.error:
             return
         if tell and self.is_open:
-            self.send({"type": "bye", **wire.error_fields(error)})
+            self.send(Bye.of(error))
         self.error, self.is_open = error, False
         self._backlog.clear()
         self._early.clear()
-        if self._shortcut:
-            self._shortcut.close()
+        if self._unix:
+            self._unix.close()
         self._on_closed(self)
         self.handler.lost(error)

@@ -1,4 +1,4 @@
-"""The listening side of links."""
+"""The listening side of connections."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,8 +10,8 @@ from kvxfer.control.connection import Connection
 from kvxfer.control.reactor import Reactor
 from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import SetupError, TransferError, printable
-from kvxfer.protocol import wire
-from kvxfer.protocol.wire import Message
+from kvxfer.protocol import codec
+from kvxfer.protocol.messages import Bye, Hello
 
 
 class Listener:
@@ -21,19 +21,19 @@ class Listener:
         host: str,
         port: int,
         keys: Sequence[auth.Key],
-        introduce: Callable[[], Message],
-        admit: Callable[[bytes, str, Message], Connection],
+        introduce: Callable[[Connection], Hello],
+        admit: Callable[[bytes, str, Hello], Connection],
         on_refusal: Callable[[str, TransferError], None],
     ) -> None:
-        """`admit(link id, address, hello)` returns the new link, or raises TransferError."""
+        """`admit(connection id, address, hello)` returns the new connection, or raises TransferError."""
         self._keys = keys
         self._introduce = introduce
         self._admit = admit
         self._on_refusal = on_refusal
-        self._links: dict[bytes, Connection] = {}  # by ZMQ's name for the connection
+        self._connections: dict[bytes, Connection] = {}  # by ZMQ's name for the connection
         self._zap: ZmqSocket | None = None
-        self._port = ZmqSocket(reactor, zmq.ROUTER, self._read)
-        socket = self._port.socket
+        self._zmq = ZmqSocket(reactor, zmq.ROUTER, self._read)
+        socket = self._zmq.socket
         socket.set(zmq.ROUTER_MANDATORY, 1)  # so that a heartbeat notices a disconnect
         socket.set(zmq.IPV6, ":" in host)
         socket.set(zmq.BACKLOG, 1024)
@@ -41,7 +41,7 @@ class Listener:
             self._zap = ZmqSocket(reactor, zmq.REP, self._check_key)
             self._zap.socket.bind("inproc://zeromq.zap.01")
             auth.secure_listener(socket)
-        self._port.monitor(self._on_event)
+        self._zmq.monitor(self._on_event)
         try:
             socket.bind(f"tcp://{format_address(host, port)}")
         except zmq.ZMQError as error:
@@ -49,14 +49,16 @@ class Listener:
             why = zmq.strerror(error.errno or 0)
             raise SetupError(f"cannot listen on {format_address(host, port)}: {why}") from None
         self.port_number = int(socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        for each in filter(None, (self._zap, self._port)):
+        for each in filter(None, (self._zap, self._zmq)):
             each.watch()
 
-    def forget(self, link: Connection) -> None:
-        self._links = {name: each for name, each in self._links.items() if each is not link}
+    def forget(self, connection: Connection) -> None:
+        self._connections = {
+            name: each for name, each in self._connections.items() if each is not connection
+        }
 
     def close(self) -> None:
-        self._port.close(linger=True)
+        self._zmq.close(linger=True)
         if self._zap:
             self._zap.close()
 
@@ -70,24 +72,24 @@ class Listener:
             self._on_refusal("a stranger", TransferError("auth", "its secret is not ours"))
 
     def _read(self) -> None:
-        socket = self._port.socket
+        socket = self._zmq.socket
         name = socket.recv()
-        link = self._links.get(name)
-        if link is None:
+        connection = self._connections.get(name)
+        if connection is None:
             self._read_stranger(name, socket.recv(copy=False))
             return
         data = socket.recv()
-        self._port.skip_rest()
-        link.read(data)
+        self._zmq.skip_rest()
+        connection.read(data)
 
     def _read_stranger(self, name: bytes, frame: zmq.Frame) -> None:
-        self._port.skip_rest()
+        self._zmq.skip_rest()
         address = printable(frame.get("Peer-Address")).removeprefix("::ffff:")
         try:
-            message = wire.decode(frame.bytes)
-            if message["type"] == "hello":
+            message = codec.decode(frame.bytes)
+            if isinstance(message, Hello):
                 self._greet(name, address, message, self._key_of(frame))
-            elif message["type"] != "bye":
+            elif not isinstance(message, Bye):
                 self._refuse(
                     name, TransferError("peer_lost", "the link has ended, or we restarted")
                 )
@@ -109,20 +111,19 @@ class Listener:
         public = str(frame.get("User-Id")).encode()
         return next(key for key in self._keys if key.public == public)
 
-    def _greet(self, name: bytes, address: str, hello: Message, key: auth.Key | None) -> None:
-        wire.check_version(hello)
-        link_id = hello.get("link")
-        if type(link_id) is not bytes or len(link_id) != 16:
+    def _greet(self, name: bytes, address: str, hello: Hello, key: auth.Key | None) -> None:
+        hello.check_version()
+        if len(connection_id := hello.connection) != 16:
             raise ValueError("its link is missing or wrong")
-        if key and not key.proves(b"dial", link_id, hello.get("proof")):
+        if key and not key.proves(b"dial", connection_id, hello.proof):
             raise TransferError("auth", "the proof of the secret is wrong")
-        link = self._admit(link_id, f"{address}/{link_id[:3].hex()}", hello)
-        answer = {"type": "hello", "link": link_id, **self._introduce()}
+        connection = self._admit(connection_id, f"{address}/{connection_id[:3].hex()}", hello)
+        answer = self._introduce(connection)
         if key:
-            answer["proof"] = key.proof(b"accept", link_id)
-        self._links[name] = link
-        self._port.send(wire.encode(answer), name)
-        link.open(self._port, name)
+            answer.proof = key.proof(b"accept", connection_id)
+        self._connections[name] = connection
+        self._zmq.send(codec.encode(answer), name)
+        connection.open(self._zmq, name)
 
     def _refuse(self, name: bytes, error: TransferError) -> None:
-        self._port.send(wire.encode({"type": "bye", **wire.error_fields(error)}), name)
+        self._zmq.send(codec.encode(Bye.of(error)), name)

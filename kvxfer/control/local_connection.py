@@ -2,24 +2,26 @@
 
 import os
 import socket
+import struct
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgpack
 
-from kvxfer.attached import unix
 from kvxfer.control.reactor import Reactor
-from kvxfer.protocol.wire import Message, encode
+from kvxfer.protocol.codec import encode
 from kvxfer.util.limits import MAX_MESSAGE_BYTES
 
+_SO_PEERPIDFD = 77
 _READ_BYTES = 1 << 16
 _UNWATCHED_GPU_SECONDS = 5.0
 
 
 class Party(Protocol):
-    """One side of a line. Each call comes on the control thread, under the lock."""
+    """One side of a local connection. Each call comes on the control thread, under the lock."""
 
-    def received(self, message: Message) -> None: ...
+    def received(self, message: Any) -> None:
+        """The message is an unchecked map."""
 
     def garbled(self, error: Exception) -> None:
         """What came is no message, or `received` raised this."""
@@ -44,8 +46,8 @@ class LocalConnection:
     ) -> None:
         connection.setblocking(False)
         self._reactor, self._connection, self._party = reactor, connection, party
-        self._unpacker = unix.new_unpacker() if unpacker is None else unpacker
-        self._process = unix.peer_process(connection)
+        self._unpacker = new_unpacker() if unpacker is None else unpacker
+        self._process = _peer_process(connection)
         # A socket closes before a GPU's context does. Where the kernel cannot say when the process
         # has ended, we can only give it time.
         self._grace = _UNWATCHED_GPU_SECONDS if on_gpu else 0.0
@@ -58,14 +60,14 @@ class LocalConnection:
         """The other side has long stopped reading, so nothing that can be refused may be added."""
         return len(self._unsent) > MAX_MESSAGE_BYTES
 
-    def send(self, message: Message) -> None:
+    def send(self, message: object) -> None:
         waiting = bool(self._unsent)
         self._unsent += encode(message)
         if not waiting and not self._write():
             self._reactor.soon(self._flush)
 
-    def answer(self, message: Message, descriptors: list[int] | None = None) -> None:
-        """Answer `unix.greet`, as the line's first message."""
+    def answer(self, message: object, descriptors: list[int] | None = None) -> None:
+        """Answer the program's greeting. It must be the first message."""
         with suppress(OSError):
             socket.send_fds(self._connection, [b"."], descriptors or [], socket.MSG_NOSIGNAL)
         self.send(message)
@@ -136,7 +138,7 @@ class LocalConnection:
             self._unpacker.feed(data)
             messages = list(self._unpacker)
         except Exception as error:
-            self._unpacker = unix.new_unpacker()
+            self._unpacker = new_unpacker()
             return self._party.garbled(error)
         for message in messages:
             if self._closed:
@@ -160,3 +162,26 @@ class LocalConnection:
             if self._process is not None:
                 self._reactor.loop.remove_reader(self._process)
             self._party.gone()
+
+
+def new_unpacker() -> msgpack.Unpacker:
+    """Return what finds the messages in a stream, where nothing gives their lengths."""
+    return msgpack.Unpacker(max_buffer_size=MAX_MESSAGE_BYTES)
+
+
+def peer_ids(connection: socket.socket) -> tuple[int, int]:
+    """Return the other side's process and user. The process is 0 if our namespace hides it."""
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    pid, uid, _ = struct.unpack("iII", raw)
+    return pid, uid
+
+
+def _peer_process(connection: socket.socket) -> int | None:
+    """Return a descriptor that is readable once the other side's process has ended, if possible."""
+    with suppress(OSError):
+        return connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)  # from Linux 6.5 on
+    pid = peer_ids(connection)[0]
+    if pid not in (0, os.getpid()):  # some sandboxes report the asker's own
+        with suppress(OSError, AttributeError):
+            return os.pidfd_open(pid)
+    return None

@@ -1,4 +1,4 @@
-"""The control thread, and the one lock around an end's state."""
+"""The control thread, and the one lock around an endpoint's state."""
 
 import asyncio
 import logging
@@ -20,6 +20,16 @@ from kvxfer.util.limits import MAX_PEERS
 log = logging.getLogger("kvxfer")
 _POLLS_SKIPPED_WHEN_LATE = 24
 
+Work = tuple[Callable[..., object], tuple[Any, ...]]
+
+
+def call_back(callbacks: list[Work]) -> None:
+    for callback, args in callbacks:
+        try:
+            callback(*args)
+        except Exception:
+            log.exception("a callback failed")
+
 
 class Reactor:
     """`with reactor:` takes the lock. Nothing that waits for a peer may happen inside it.
@@ -32,17 +42,17 @@ class Reactor:
         self._on_crash = on_crash
         self._lock = threading.RLock()
         self._depth = 0
-        self._deferred: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
+        self._deferred: list[Work] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
         self.loop = uvloop.new_event_loop()
-        # Threads start on demand. Enough that peers which stall a hand-over cannot use them up.
+        # Threads start on demand. Enough that peers which stall a negotiation cannot use them up.
         self.loop.set_default_executor(ThreadPoolExecutor(MAX_PEERS, "kvxfer-setup"))
         self.thread = threading.Thread(target=self._run, name="kvxfer-control", daemon=True)
         self._stopping = self._polling = False
         self._poller, self._awake_until, self._polls_to_skip = _core.Poller(), 0, 0
-        self._queued: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._queued: deque[Work] = deque()
         self.thread.start()
 
     def __enter__(self) -> None:
@@ -56,11 +66,25 @@ class Reactor:
             return
         deferred, self._deferred = self._deferred, []
         self._lock.release()
-        for callback, args in deferred:
-            try:
-                callback(*args)
-            except Exception:
-                log.exception("a callback failed")
+        call_back(deferred)
+
+    def if_free(self, work: Callable[[], None]) -> None:
+        """Run `work`, guarded, unless any thread holds the lock. Its callbacks run elsewhere.
+
+        It is for a call that looks like a mere read, whose caller may hold a callback's own lock.
+        """
+        if not self._lock.acquire(blocking=False):
+            return
+        self._depth += 1
+        try:
+            if self._depth == 1 and not self._stopping:
+                self.guarded(work)
+                if self._deferred:
+                    self.loop.call_soon_threadsafe(call_back, self._deferred)
+                    self._deferred = []
+        finally:
+            self._depth -= 1
+            self._lock.release()
 
     def defer(self, callback: Callable[..., object], *args: Any) -> None:
         """Call a user's callback as soon as this thread has let go of the lock."""
@@ -117,7 +141,7 @@ class Reactor:
         return task
 
     def stop(self, last: Callable[[], None]) -> None:
-        """Let the tasks end, run `last` on the control thread, and end the thread."""
+        """Let the tasks finish, run `last` on the control thread, and end the thread."""
 
         async def finish() -> None:
             try:
@@ -146,7 +170,8 @@ class Reactor:
     def _poll(self) -> None:
         # The loop's epoll descriptor shows every event, but not work that is queued in the loop.
         self._run_queued()
-        fd, until = self.loop._get_backend_id(), self._awake_until  # type: ignore[attr-defined]
+        fd = self.loop._get_backend_id()  # type: ignore[attr-defined]
+        until = self._awake_until
         busy = time.monotonic_ns() < until and self._poller.until_readable(fd, until)
         if late := time.monotonic_ns() > until + POLL_NS:
             # Another thread holds on to the GIL, and each round would wait for it twice more.

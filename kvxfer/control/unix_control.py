@@ -1,4 +1,4 @@
-"""A Unix socket beside a link's ZMQ connection, between ends on one host.
+"""A Unix socket beside a connection's ZMQ connection, between endpoints on one host.
 
 Through ZMQ a message wakes an I/O thread on each side before its reader, and on an idle host those
 wake-ups take longer than a small transfer itself. This wakes the reader alone.
@@ -41,7 +41,7 @@ class UnixControl:
             if self.closed or (data := _core.receive_packet(self._fd)) is None:
                 return
             if not data:
-                return self.close()  # ZMQ tells whether the link has ended
+                return self.close()  # ZMQ tells whether the connection has ended
             if self._peer_reads:
                 self._on_message(data)
             self._peer_reads = True

@@ -1,16 +1,15 @@
-"""What a Sender and a Receiver have in common: their wiring, status and ending."""
+"""An endpoint in this process: its wiring, its timer, its workers' events, and its end."""
 
 import atexit
 import logging
 import os
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
-from typing import Any, Generic, Self
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Generic
 
 from prometheus_client import CollectorRegistry
 
@@ -21,362 +20,366 @@ from kvxfer.control.address import advertised, is_loopback, parse_address, resol
 from kvxfer.control.connection import HEARTBEAT_SECONDS, Connection, Handler
 from kvxfer.control.manager import ConnectionManager
 from kvxfer.control.reactor import Reactor
-from kvxfer.control.remote import Answerer, Call
-from kvxfer.endpoint.peer import Home, Peer
-from kvxfer.endpoint.transfer import Transfer, take_all, wait_for_all
-from kvxfer.errors import TransferError, printable
-from kvxfer.gpu.device import open_device, stream_getter
-from kvxfer.metrics import Meter, Metrics
-from kvxfer.native import EventKind, _core
+from kvxfer.control.remote import CALLER, RemoteClient
+from kvxfer.control.rpc import RpcServer
+from kvxfer.endpoint.channels import Channels
+from kvxfer.endpoint.driver import Driver, M
+from kvxfer.endpoint.handles import Handle
+from kvxfer.endpoint.interface import Endpoint
+from kvxfer.endpoint.meter import Meter
+from kvxfer.endpoint.peer_connection import EndpointContext, PeerConnection
+from kvxfer.endpoint.stream import StreamOrder
+from kvxfer.endpoint.transfer import Transfer
+from kvxfer.errors import TransferError, printable, rejection
+from kvxfer.metrics import Metrics
+from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
-from kvxfer.protocol.common import A, Life
-from kvxfer.protocol.wire import Message
+from kvxfer.protocol.actions import Complete
+from kvxfer.protocol.messages import Hello
+from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.settings import Network
 from kvxfer.transport.base import Resources
 from kvxfer.transport.negotiation import Transports
 from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.util import checks
-from kvxfer.util.limits import MAX_PEERS, REMEMBERED
+from kvxfer.util.limits import MAX_PEERS
 
 log = logging.getLogger("kvxfer")
 _SHORTEST_TICK_SECONDS = 0.005
+_REJECT_PATIENCE_SECONDS = 30
+_Kind = _core.EventKind
+_JOB_ENDS = (_Kind.MOVED, _Kind.STOPPED, _Kind.REVOKED)
 
 
-class Endpoint(ABC, Generic[A]):
-    _sending: bool
-    _route: Callable[[Placement, Placement], LayoutMap] = LayoutMap
-    _by_content = False
-    """Towards a peer that says so too, each transfer's ContentTag is compared, and not `model`."""
-    _on_call: Callable[[Call], None] | None = None
+@dataclass(frozen=True)
+class Options:
+    """`Sender` and `Receiver` explain most of these, and `Profile` the two that it has too."""
 
-    def __init__(
-        self,
-        cache: KVCache,
-        *,
-        listen: str | None,
-        transport: str,
-        secret: auth.Secret,
-        insecure: bool,
-        checksum: bool,
-        network: Network | None,
-        registry: CollectorRegistry | None,
-        trace: bool,
-        copy_at_end: bool | None = False,
-    ) -> None:
+    listen: str | None = None
+    transport: str = "auto"
+    secret: auth.Secret = None
+    insecure: bool = False
+    checksum: bool = False
+    network: Network | None = None
+    registry: CollectorRegistry | None = None
+    trace: bool = False
+    copy_at_end: bool | None = False
+    by_content: bool = False
+    layout_map: Callable[[Placement, Placement], LayoutMap] = LayoutMap
+    keep_finished: bool = True
+    """False if nobody will call `finished`."""
+
+
+class LocalEndpoint(Endpoint, Generic[M]):
+    """What `SendingEndpoint` and `ReceivingEndpoint` share. Their constructors end with `_start`."""
+
+    def __init__(self, cache: KVCache, options: Options, machine: type[M], sending: bool) -> None:
         checks.instance("cache", cache, KVCache)
-        if network is not None:
-            checks.instance("network", network, Network)
-        self.cache = cache
-        self.address: str | None = None
-        """Where peers reach this end, as "host:port"; None if it does not listen."""
-        network, keys, memory = network or Network(), auth.load_keys(secret), cache.memory
-        host, port = (
-            (None, 0) if listen is None else _listening_place(listen, bool(keys or insecure))
-        )
-        self._trace = trace
-        self._pid = os.getpid()
+        network = Network() if options.network is None else options.network
+        checks.instance("network", network, Network)
+        memory, keys = cache.memory, auth.load_keys(options.secret)
+        super().__init__(memory.placement, sending, keep_finished=options.keep_finished)
+        self._place = _listening_place(options.listen, bool(keys or options.insecure))
+        self._options = options
         self._closed = False
         self._crash: TransferError | None = None
-        self._finished: deque[Transfer] = deque(maxlen=REMEMBERED)
-        self._dialed: dict[str, Peer] = {}
-        self._stream = stream_getter(memory.gpu)
+        self._server: RpcServer | None = None
+        self._dialed: dict[str, PeerConnection] = {}
         self._next_tick = 0.0
         self._timer: Any = None
+        checksum, by_content = bool(options.checksum), options.by_content
+        profile = Profile(sending, self.pool, checksum, by_content, options.layout_map)
 
         with ExitStack() as undo:
-            outbox = _core.EventQueue()
-            device = None if memory.gpu is None else open_device(memory.gpu)
-            self._watcher = _core.StreamWatcher(device, outbox)
-            board = ProgressTable(len(cache.spec.held_layers)) if self._sending else None
-            if board:
-                undo.callback(board.close)
-            undo.callback(self._watcher.stop)
-            local = Resources(memory, network, outbox, device, board, host, copy_at_end)
-            transports = Transports(local, transport)
-            undo.callback(transports.close)
-            self._life = self._make_life(local)
-            self._meter = Meter(Metrics.of(registry), "sent" if self._sending else "received")
-            self._reactor = Reactor(self._crashed)
-            self._home = Home(
-                self._reactor, local, transports, self._life, self._meter, checksum, self._route
+            self._order = order = StreamOrder(memory.gpu)
+            self.progress_table = table = (
+                ProgressTable(len(cache.spec.held_layers)) if sending else None
             )
-            self._home.by_content = self._by_content
-            about = {
-                "role": "sender" if self._sending else "receiver",
-                "pool": memory.placement.to_dict(),
-                "checksum": bool(checksum),
-            }
-            if self._by_content:
-                about["contents"] = True
-            self._switchboard = ConnectionManager(self._reactor, keys, network.peer_timeout, about)
+            if table:
+                undo.callback(table.close)
+            undo.callback(order.watcher.stop)
+            host = self._place and self._place[0]
+            resources = Resources(
+                memory, network, order.events, order.device, table, host, options.copy_at_end
+            )
+            transports = Transports(resources, options.transport)
+            undo.callback(transports.close)
+            self._meter = meter = Meter(Metrics.of(options.registry), sending)
+            self.reactor = reactor = Reactor(self._crashed)
+            self._machine = machine(profile)
+            self._driver = driver = Driver(reactor, self._machine)
+            driver.handlers[Complete] = self._complete
+            self._channels = channels = Channels(reactor, driver, meter, table)
+            self._context = EndpointContext(profile, reactor, driver, transports, channels, meter)
+            self._manager = ConnectionManager(reactor, keys, network.peer_timeout, profile.hello())
             self._undo = undo.pop_all()
+
+    def _start(self) -> None:
+        """The last step of a subclass's constructor: from here on, peers are heard."""
+        reactor, network = self.reactor, self._options.network or Network()
         try:
-            self._reactor.soon(self._start)
-            if host is not None:
-                port = self._switchboard.listen(host, port, self._handler_for, self._refused)
-                self.address = advertised(host, port, network.advertise)
+            fd = self._order.events.fd
+            reactor.soon(reactor.loop.add_reader, fd, reactor.guarded, self._read_events)
+            reactor.soon(self._tick)
+            if self._place:
+                port = self._manager.listen(*self._place, self._handler_for, self._refused)
+                self.address = advertised(self._place[0], port, network.advertise)
         except BaseException:
             self.close()
             raise
         self._meter.metrics.refreshers.add(self._refresh_metrics)
         atexit.register(self.close)
 
-    @property
-    def healthy(self) -> bool:
-        """False once a background thread or the device has failed, or the end is closed."""
-        return not (self._crash or self._closed) and self._reactor.thread.is_alive()
+    def serve(self, server: RpcServer) -> None:
+        """Answer the calls of `RemoteEndpoint`s on the port that this endpoint listens on."""
+        self._server = server
 
-    @property
-    def draining(self) -> bool:
-        return self._life.refusal is not None
+    def cancel(self, transfer: Transfer, error: TransferError | None = None) -> None:
+        with self._driver as machine:
+            if self._handles.of(transfer):
+                error = error or TransferError("cancelled", f"{transfer.id!r} was cancelled")
+                machine.fail(transfer.id, error)
 
-    def finished(self) -> list[Transfer]:
-        """Return, without blocking, each transfer that has ended since the last call."""
-        return take_all(self._finished)
+    def renew(self, transfer: Transfer, seconds: float) -> None:
+        with self._driver as machine:
+            if self._handles.of(transfer):
+                machine.renew(transfer.id, seconds)
+                self._wake_in(seconds)
 
-    def connect(self, address: str, timeout: float = 30) -> dict[str, Any]:
-        """Open a link now, not in the first transfer, and return its entry of `status()`.
+    def reject(self, id: str, why: str, source: Sequence[str] = ()) -> None:
+        with self._driver as machine:
+            # If we are closed, the senders' deadlines take over.
+            machine.reject(id, rejection(id, why), self._dial(source, _REJECT_PATIENCE_SECONDS)[0])
 
-        A sender's call also chooses the transport. Blocks; raises TransferError.
-        """
-        deadline = time.monotonic() + checks.seconds("timeout", timeout)
-        with self._reactor:
-            (peer,) = self._dial(read_addresses("address", [address]), timeout)
+    def failure(self, id: str) -> TransferError | None:
+        """Why an id has failed, even one that only a peer has named."""
+        with self.reactor:
+            return self._machine.failure(id)
+
+    def in_flight(self, id: str) -> bool:
+        return id in self._handles.live
+
+    def poll(self) -> None:
+        if self._order.events.pending and os.getpid() == self._pid:
+            self.reactor.if_free(self._read_events)
+
+    def connect(self, address: str, timeout: float) -> dict[str, Any]:
+        deadline = time.monotonic() + timeout
+        with self._driver:
+            if error := self._dial([address], timeout)[1]:
+                raise error
+            connection, peer = self._dialed[address].connection, self._dialed[address].peer
         while True:
-            with self._reactor:
-                if error := peer.link.error:
-                    raise TransferError(error.reason, error.message)
-                if peer.layout and not (
-                    self._sending and peer.layout.overlaps and not peer.channel()
-                ):
-                    return peer.describe()
+            with self._driver:
+                if connection.error:
+                    raise copy(connection.error)
+                if peer.layout and (peer.current or not (self.sending and peer.layout.overlaps)):
+                    return self._describe(peer)
+                if peer.layout:
+                    peer.propose_channel()
             if time.monotonic() > deadline:
                 raise TransferError("expired", f"nobody answered at {address} in {timeout:g} s")
             time.sleep(0.002)
 
+    def dialed(self, address: str) -> Peer | None:
+        """Return the peer that was last dialed at an address. Its connection may have ended."""
+        found = self._dialed.get(address)
+        return found.peer if found else None
+
     def status(self) -> dict[str, Any]:
-        """Return the peers and the transfers in flight, as data fit for JSON."""
-        with self._reactor:
-            now = time.monotonic()
+        with self.reactor:
+            machine, now, handles = self._machine, time.monotonic(), self._handles.live
+            peers = [self._describe(peer) for peer in machine.peers if peer.layout]
             return {
                 "address": self.address,
                 "healthy": self.healthy,
                 "draining": self.draining,
-                "peers": sorted(
-                    (p.describe() for p in self._home.peers), key=lambda p: p["address"]
-                ),
+                "peers": sorted(peers, key=lambda peer: peer["address"]),
                 "transfers": [
                     {
-                        "id": attempt.id,
-                        "state": _state(attempt),
-                        "seconds": now - attempt.called_at if attempt.transfer else 0.0,
+                        "id": id,
+                        "state": machine.describe(id),
+                        "seconds": now - handles[id].called_at if id in handles else 0.0,
                     }
-                    for attempt in self._life.live.values()
+                    for id in machine.live
                 ],
             }
 
-    def drain(self, timeout: float = 30) -> bool:
-        """Refuse new transfers, wait for those in flight, and return whether all have ended."""
-        seconds = checks.patience(timeout)
-        with self._reactor:
-            self._life.refuse_new(TransferError("closed", "the end is draining"))
-            transfers = [each.transfer for each in self._life.live.values() if each.transfer]
-        return wait_for_all(transfers, seconds)
+    @property
+    def healthy(self) -> bool:
+        return not (self._crash or self._closed) and self.reactor.thread.is_alive()
+
+    @property
+    def draining(self) -> bool:
+        return self._machine.refusal is not None
 
     def close(self) -> None:
-        """Fail what is in flight, and return once nothing can touch the pool."""
         if os.getpid() != self._pid:
-            return  # a forked child has none of our threads
-        with self._reactor:
+            return
+        with self.reactor:
             if not self._closed:
                 self._closed = True
-                error = TransferError("closed", "the end was closed")
-                self._life.refusal = error
-                self._reactor.soon(self._shut_down, error)
-                self._reactor.stop(self._release)
-        self._reactor.join()
+                self._shut_down(TransferError("closed", "the end was closed"))
+                self.reactor.stop(self._release)
+        self.reactor.join()
         self._meter.metrics.refreshers.discard(self._refresh_metrics)
         atexit.unregister(self.close)
 
-    def __enter__(self) -> Self:
-        return self
+    # Under the lock.
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    # For transfers and the two ends; all but the first two under the lock.
-
-    def _cancel(self, transfer: Transfer, error: TransferError | None = None) -> None:
-        with self._reactor:
-            if attempt := self._attempt_of(transfer):
-                error = error or TransferError("cancelled", f"{transfer.id!r} was cancelled")
-                self._life.fail(attempt, error)
-
-    def _renew(self, transfer: Transfer, seconds: float) -> None:
-        with self._reactor:
-            if attempt := self._attempt_of(transfer):
-                self._life.renew(attempt, seconds)
-                self._wake_by(attempt.deadline)
-
-    def _attempt_of(self, transfer: Transfer) -> A | None:
-        attempt = self._life.live.get(transfer.id)
-        return attempt if attempt and attempt.transfer is transfer else None
-
-    def _dial(self, addresses: list[str], timeout: float) -> list[Peer]:
-        """Raises TransferError if this end is closed, or has too many peers."""
+    def _dial(
+        self, addresses: Sequence[str], timeout: float
+    ) -> tuple[list[Peer], TransferError | None]:
+        """Return the peers, or why there can be none: we are closed, or have too many."""
         peers = []
         for address in addresses:
-            peer = self._dialed.get(address)
-            if peer is None or peer.link.error:
+            found = self._dialed.get(address)
+            if found is None or found.connection.error:
                 if self._closed:
-                    raise TransferError("closed", "the end was closed")
-                if peer and peer.layout:
+                    return [], TransferError("closed", "the end was closed")
+                if found and found.peer.layout:
                     self._meter.metrics.reconnects.inc()
                 if len(self._dialed) > 2 * MAX_PEERS:
-                    self._dialed = {a: p for a, p in self._dialed.items() if not p.link.error}
-                link = self._switchboard.dial(address)
-                link.handler = self._dialed[address] = peer = Peer(self._home, link)
-            if not peer.layout:
-                peer.needed_until = max(peer.needed_until, time.monotonic() + timeout)
-            peers.append(peer)
-        return peers
+                    self._dialed = {a: c for a, c in self._dialed.items() if not c.connection.error}
+                try:
+                    connection = self._manager.dial(address)
+                except TransferError as error:
+                    return [], copy(error)
+                connection.handler = self._dialed[address] = found = self._attach(connection)
+                self._context.connections[found.peer] = found
+                self._machine.peers.add(found.peer)
+            if not found.peer.layout:
+                found.peer.needed_until = max(found.peer.needed_until, time.monotonic() + timeout)
+            peers.append(found.peer)
+        return peers, None
 
-    def _begin(self, attempt: A, transfer: Transfer, timeout: float, addresses: list[str]) -> None:
-        self._meter.tally.began()
-        try:
-            peers = self._dial(addresses, timeout)
-        except TransferError as error:
-            peers = []
-            self._life.refuse_at_call(attempt, error)
-        self._life.begin(attempt, transfer, timeout, peers)
-        self._wake_by(attempt.deadline)
-        # A sender's caller has layers to announce first, and would have to share the GIL.
-        if not self._sending or threading.current_thread() is self._reactor.thread:
-            self._reactor.stay_awake()
+    def _began(self, timeout: float) -> None:
+        self._meter.transfers.began()
+        self._wake_in(timeout)
 
-    def _ended(self, attempt: A) -> None:
-        transfer = attempt.transfer
-        transfer.error, transfer.transport = attempt.error, attempt.transport
-        transfer.nbytes, transfer.seconds = attempt.nbytes, time.monotonic() - attempt.called_at
-        if self._trace:
+    def _complete(self, action: Complete) -> None:
+        state, error, result = action.state, action.error, action.state.result
+        handle = self._handles.live[state.id]
+        transfer = handle.transfer
+        transfer.nbytes, transfer.transport = result.nbytes, result.transport
+        transfer.payload = None if error else result.payload
+        if self._options.trace:
             transfer.spans = [
                 (layer.number, *span)
-                for leg in attempt.legs.values()
-                if leg.job and leg.peer.layout
-                for layer, span in zip(leg.peer.layout.layers, leg.job.spans(), strict=True)
+                for part in state.peers.values()
+                if (attempt := part.attempt) and attempt.job
+                for layer, span in zip(attempt.layout.layers, attempt.job.spans(), strict=True)
                 if span[1]
             ]
-        self._meter.tally.ended(attempt, transfer.seconds)
-        if attempt.error:
-            level = (
-                logging.DEBUG if attempt.error.reason in ("cancelled", "closed") else logging.INFO
-            )
+        seconds = time.monotonic() - handle.called_at
+        self._meter.transfers.ended(error.reason if error else "ok", result, seconds)
+        if error:
+            level = logging.DEBUG if error.reason in ("cancelled", "closed") else logging.INFO
             about = {
-                "transfer": printable(attempt.id),
-                "peer": " ".join(p.address for p in attempt.legs),
+                "transfer": printable(state.id),
+                "peer": " ".join(p.address for p in state.peers),
             }
-            log.log(level, "transfer %r failed: %s", attempt.id, attempt.error, extra=about)
-        callbacks = transfer._end(self._finished.append)
-        for callback in callbacks:
-            self._reactor.defer(callback, transfer)
+            log.log(level, "transfer %r failed: %s", state.id, error, extra=about)
+        self._end(handle, error)
 
-    @abstractmethod
-    def _make_life(self, local: Resources) -> Life[A]: ...
+    def _stopping(self, handle: Handle) -> bool:
+        return self._machine.failure(handle.transfer.id) is not None
 
-    def _gate_passed(self, ticket: int) -> None:
-        """A stream has reached the point that `StreamWatcher.gate` marked."""
+    def _refuse_new(self, error: TransferError) -> None:
+        with self._driver as machine:
+            machine.refuse_new(error)
 
-    # On the control thread.
+    def _describe(self, peer: Peer) -> dict[str, Any]:
+        assert peer.layout is not None
+        spec = (peer.layout.dst if self.sending else peer.layout.src).spec
+        rank = {"tp_rank": spec.tp_rank, "tp_size": spec.tp_size}
+        return {"address": peer.address} | self._channels.describe(peer) | rank
 
-    def _start(self) -> None:
-        outbox = self._home.local.outbox
-        self._reactor.loop.add_reader(outbox.fd, self._reactor.guarded, self._read_reports)
-        self._tick()
-
-    def _tick(self) -> None:
-        now = time.monotonic()
-        self._next_tick = now + HEARTBEAT_SECONDS
-        try:
-            self._switchboard.tick(now)
-            self._next_tick = min(self._next_tick, self._life.tick())
-        finally:
-            if self._timer:
-                self._timer.cancel()
-            delay = max(self._next_tick - now, _SHORTEST_TICK_SECONDS)
-            self._timer = self._reactor.loop.call_later(delay, self._reactor.guarded, self._tick)
-
-    def _wake_by(self, deadline: float) -> None:
-        if deadline < self._next_tick - _SHORTEST_TICK_SECONDS:
+    def _wake_in(self, seconds: float) -> None:
+        if (deadline := time.monotonic() + seconds) < self._next_tick - _SHORTEST_TICK_SECONDS:
             self._next_tick = deadline
-            self._reactor.soon(self._tick)
+            self.reactor.soon(self._tick)
 
-    def _read_reports(self) -> None:
-        for report, channel_id, ticket, text in self._home.local.outbox.take():
-            if report <= EventKind.REVOKED:
-                self._life.job_ended(channel_id, ticket, report)
-            elif report == EventKind.PASSED:
-                self._gate_passed(ticket)
-            elif report == EventKind.FAILED:
-                self._crashed(RuntimeError(text))
-            elif channel_id in self._home.channels:
-                peer, channel = self._home.channels[channel_id]
-                if report == EventKind.VIOLATED:
-                    peer.link.breach(text)
-                else:
-                    peer.hang_up(channel, text)
-
-    def _handler_for(self, link: Connection, hello: Message) -> Handler:
-        if hello.get("role") == "caller":
-            return Answerer(self._reactor, link, self)
-        return Peer(self._home, link)
-
-    def _refused(self, address: str, error: TransferError) -> None:
-        self._meter.metrics.refused.labels(error.reason).inc()
-        self._life.last_refused_peer = f" (last refused: {address}, {error})"
-        log.warning("refused %s: %s", address, error, extra={"peer": address})
+    def _read_events(self) -> None:
+        """On any thread, so what concerns a channel itself is left to the control thread."""
+        for event in self._order.events.take():
+            if (kind := event.kind) in _JOB_ENDS:
+                self._channels.job_ended(event.channel, event.epoch, kind is _Kind.MOVED)
+            elif kind is _Kind.PASSED:
+                self._order.passed(event.epoch)
+            elif kind is _Kind.FAILED:
+                self._crashed(RuntimeError(event.text))
+            elif threading.current_thread() is self.reactor.thread:
+                self._channel_failed(event)
+            else:
+                self.reactor.soon(self._channel_failed, event)
 
     def _crashed(self, cause: BaseException) -> None:
         log.error("a background thread failed", exc_info=cause)
         if not self._crash:
             self._crash = TransferError("internal", f"a background thread failed: {cause!r}")
-            self._life.refusal = self._crash
-            self._reactor.soon(self._shut_down, self._crash)
+            self._shut_down(self._crash)
 
     def _shut_down(self, error: TransferError) -> None:
-        for attempt in list(self._life.live.values()):
-            self._life.fail(attempt, error)
-        self._switchboard.hang_up(error)
+        def fail_all() -> None:
+            with self._driver as machine:
+                for id in machine.live:
+                    machine.fail(id, error)
+            self._manager.close_all(error)
 
-    def _release(self) -> None:
-        self._reactor.loop.remove_reader(self._home.local.outbox.fd)
-        self._switchboard.close()
-        self._undo.close()
+        self._machine.refusal = error
+        self.reactor.soon(fail_all)
 
     def _refresh_metrics(self) -> None:
-        with self._reactor:
+        with self.reactor:
             self._meter.refresh()
 
+    # On the control thread.
 
-def read_addresses(name: str, given: str | Sequence[str] | None) -> list[str]:
-    if given is None:
-        return []
-    listed = list(given) if isinstance(given, (list, tuple)) else [given]
-    if not listed:
-        raise ValueError(f"{name} lists no address")
-    for address in listed:
-        if not (_port_of(address) if isinstance(address, str) else parse_address(address)):
-            raise ValueError(f"{name} cannot have port 0, as in {address!r}")
-    if len(set(listed)) < len(listed):
-        raise ValueError(f"{name} lists an address twice: {listed}")
-    return listed  # type: ignore[return-value]
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._next_tick = now + HEARTBEAT_SECONDS
+        try:
+            self._manager.tick(now)
+            with self._driver as machine:
+                self._next_tick = min(self._next_tick, machine.tick())
+        finally:
+            if self._timer:
+                self._timer.cancel()
+            delay = max(self._next_tick - now, _SHORTEST_TICK_SECONDS)
+            self._timer = self.reactor.loop.call_later(delay, self.reactor.guarded, self._tick)
+
+    def _channel_failed(self, event: _core.Event) -> None:
+        for each in list(self._context.connections.values()):
+            if (number := each.number_of(event.channel)) is None:
+                continue
+            if event.kind is _Kind.VIOLATED:
+                return each.connection.breach(event.text)
+            with self._driver:
+                return each.peer.close_channel(number, event.text)
+
+    def _attach(self, connection: Connection) -> PeerConnection:
+        return PeerConnection(self._context, connection, self._machine.new_peer(connection.address))
+
+    def _handler_for(self, connection: Connection, hello: Hello) -> Handler:
+        if hello.role == CALLER:
+            return RemoteClient(self.reactor, connection, lambda: self._server)
+        return self._attach(connection)
+
+    def _refused(self, address: str, error: TransferError) -> None:
+        self._meter.metrics.refused.labels(error.reason).inc()
+        self._machine.last_refused_peer = f" (last refused: {address}, {error})"
+        log.warning("refused %s: %s", address, error, extra={"peer": address})
+
+    def _release(self) -> None:
+        self.reactor.loop.remove_reader(self._order.events.fd)
+        self._manager.close()
+        self._undo.close()
 
 
-@lru_cache(MAX_PEERS)
-def _port_of(address: str) -> int:
-    return parse_address(address)[1]
-
-
-def _listening_place(listen: str, protected: bool) -> tuple[str, int]:
+def _listening_place(listen: str | None, protected: bool) -> tuple[str, int] | None:
+    if listen is None:
+        return None
     host, port = parse_address(listen)
     ip = resolve(host)
     if not (protected or is_loopback(ip)):
@@ -386,11 +389,3 @@ def _listening_place(listen: str, protected: bool) -> tuple[str, int]:
             "or an explicit `insecure`"
         )
     return ip, port
-
-
-def _state(attempt: Any) -> str:
-    if attempt.error:
-        return "stopping"
-    if not attempt.transfer:
-        return "offered"
-    return "moving" if any(leg.job or leg.moved for leg in attempt.legs.values()) else "waiting"

@@ -2,55 +2,91 @@
 
 import asyncio
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any, NamedTuple, Protocol
 
-from kvxfer.control.reactor import Reactor
 from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.plan.tables import Blocks
-from kvxfer.protocol.wire import Tag, check_payload
+from kvxfer.protocol.messages import Tag
 from kvxfer.util import checks
+from kvxfer.util.limits import MAX_PAYLOAD_BYTES
 
 _callbacks_lock = threading.Lock()
 _SHORT_WAIT_SECONDS = 0.1  # polling first would make such a wait markedly longer
 
 
 class Offer(NamedTuple):
-    """A send that nobody expects yet."""
+    """A send that the receiver does not expect yet."""
 
     id: str
+    """The id to give to `expect` or `reject`."""
     num_tokens: int
+    """The request's length, which `expect` must state too."""
     tag: Tag
+    """The sender's tag, which `expect` must state too."""
 
 
 class Owner(Protocol):
-    """The end that a transfer belongs to."""
+    """The part of `Endpoint` that a transfer calls."""
 
-    _reactor: Reactor
+    def poll(self) -> None: ...
+    def poll_until(self, done: Callable[[], bool]) -> None: ...
+    def cancel(self, transfer: "Transfer") -> None: ...
+    def renew(self, transfer: "Transfer", seconds: float) -> None: ...
+    def publish(self, layer: int, slots: Iterable[_core.ProgressSlot | None]) -> None: ...
+    def extend(self, transfer: "Transfer", blocks: Blocks, upto: int) -> None: ...
+    def set_payload(self, transfer: "Transfer", payload: bytes) -> None: ...
 
-    def _cancel(self, transfer: "Transfer") -> None: ...
 
-    def _renew(self, transfer: "Transfer", seconds: float) -> None: ...
+class Completion:
+    """Whether a transfer is done, and who waits for that."""
+
+    __slots__ = ("_callbacks", "_latch", "done")
+
+    def __init__(self) -> None:
+        self.done = False
+        self._callbacks: tuple[Callable[..., object], ...] = ()
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def wait(self, seconds: float) -> bool:
+        if not self.done and self._latch.acquire(timeout=seconds):
+            self._latch.release()
+        return self.done
+
+    def add(self, callback: Callable[..., object]) -> bool:
+        """Returns False if it is too late."""
+        with _callbacks_lock:
+            if not self.done:
+                self._callbacks += (callback,)
+            return not self.done
+
+    def set(self, file: Callable[[], None]) -> Sequence[Callable[..., object]]:
+        """Wake the waiters, and return the callbacks for the owner to call outside its lock."""
+        with _callbacks_lock:
+            self.done = True
+            file()  # so that `finished` has it by the time that `wait` returns
+            callbacks, self._callbacks = self._callbacks, ()
+        self._latch.release()
+        return callbacks
 
 
 class Transfer:
-    """One attempt to move one request's cache. Every call is thread-safe.
+    """One try at moving one request's cache. `send` and `expect` return it.
 
-    Its blocks belong to kvxfer until it is `done`, and to the caller from that moment on, whether
-    it succeeded or failed.
+    Its blocks belong to kvxfer until it is `done`. From that moment on they are the caller's again,
+    whether it succeeded or failed. Read its other fields only once it is done. Every call is
+    thread-safe, and `await transfer` waits for it in asyncio.
     """
 
     __slots__ = (
         "__weakref__",
-        "_callbacks",
-        "_done",
-        "_latch",
-        "_lease",
+        "_completion",
         "_owner",
+        "_slot",
         "error",
         "id",
         "nbytes",
@@ -61,85 +97,91 @@ class Transfer:
     )
 
     def __init__(
-        self, transfer_id: str, owner: Owner, lease: _core.ProgressSlot | None = None
+        self, id: str, owner: Owner, completion: Completion, slot: _core.ProgressSlot | None
     ) -> None:
-        self.id = transfer_id
+        self.id = id
+        """The id that was given to `send` or `expect`."""
         self.error: TransferError | None = None
-        """Why it failed, once it is done."""
+        """Why it failed. It is None after a success, and also while it is not done."""
         self.payload: bytes | None = None
-        """At the receiver, after a success: what the sender gave to `set_payload`."""
+        """At the receiver, after a success: what the sender gave to `set_payload`, or None."""
         self.nbytes = 0
+        """How many bytes of cache moved. Skipped tokens do not count; with several peers, all do."""
         self.seconds = 0.0
-        """From `send` or `expect` until it was done."""
+        """The time from `send` or `expect` until it was done."""
         self.transport = ""
+        """`rdma`, `cuda-ipc`, `shm` or `tcp`. It may be empty if nothing moved."""
         self.spans: Sequence[tuple[int, float, float]] = ()
-        """With `trace=True`: when this end moved each layer, by `time.monotonic`."""
-        self._owner: Any = owner
-        self._lease = lease
-        self._done = False
-        self._callbacks: list[Callable[[Transfer], object]] | None = None
-        self._latch = threading.Lock()
-        self._latch.acquire()
+        """With `trace=True`: `(layer, start, end)` of each layer that this endpoint's own threads
+        moved, by `time.monotonic`."""
+        self._owner, self._completion, self._slot = owner, completion, slot
 
     @property
     def done(self) -> bool:
-        return self._done
+        """Whether it has ended, in success or failure, so that its blocks may be reused."""
+        if not self._completion.done:
+            self._owner.poll()
+        return self._completion.done
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until it is done, and raise TransferError if it failed.
 
-        The built-in TimeoutError means only that it has not ended yet: it still holds its blocks.
+        If `timeout` seconds pass first, raise the built-in TimeoutError. The transfer then goes
+        on, and still holds its blocks.
         """
         limit = checks.patience(timeout)
-        if not self._done and limit > _SHORT_WAIT_SECONDS:
-            self._owner._reactor.poll_until(lambda: self._done)
-        if not self._done:
-            if self._latch.acquire(timeout=limit):
-                self._latch.release()
-            elif not self._done:
-                raise TimeoutError(f"transfer {self.id!r} has not ended after {limit:g} s")
+        if not self.done and limit > _SHORT_WAIT_SECONDS:
+            self._owner.poll_until(lambda: self.done)
+        if not self._completion.wait(limit):
+            raise TimeoutError(f"transfer {self.id!r} has not ended after {limit:g} s")
         if self.error:
-            # A copy, so that the stored one never holds a traceback and its frames.
-            raise TransferError(self.error.reason, self.error.message)
+            raise copy(self.error)  # so that the stored one never holds a traceback and its frames
 
     def cancel(self) -> None:
-        """Ask it to fail, on both sides. Returns at once; the blocks are safe when it is `done`."""
-        if not self._done:
-            self._owner._cancel(self)
+        """Ask it to fail as `cancelled`, on all sides. This does nothing once it is done.
+
+        The call returns at once, and the blocks are safe only when the transfer is `done`.
+        """
+        if not self._completion.done:
+            self._owner.cancel(self)
 
     def renew(self, seconds: float) -> None:
-        """Move its deadline to `seconds` from now, and the peer's to no sooner."""
+        """Move its deadline to `seconds` from now. A peer's deadline moves only if it is sooner."""
         seconds = checks.seconds("seconds", seconds)
-        if not self._done:
-            self._owner._renew(self, seconds)
+        if not self._completion.done:
+            self._owner.renew(self, seconds)
 
     def ready(self, layer: int) -> None:
         """Let a layer leave once the work queued so far on the current CUDA stream is complete.
 
-        Layers come in any order, each once for each chunk; a second time is a ValueError. Does
-        nothing once the transfer has ended.
+        Call it once for each layer of each chunk, in any order; a second time is a ValueError.
+        It does nothing once the transfer has ended. Only a sender's transfer has this call.
         """
-        self._sender()._announce(layer, (self._lease,))
+        self._sender().publish(layer, (self._slot,))
 
     def extend(self, blocks: Blocks, upto: int) -> None:
-        """Begin the next chunk, which ends at token `upto`; `blocks` is the whole table so far.
+        """Begin a send's next chunk, which ends at token `upto`. `blocks` is the whole table so far.
 
-        Each layer of the last chunk must have been announced, and each is then announced again.
+        Every layer of the last chunk must be `ready`, and each needs that call again for this one.
         """
-        self._sender()._extend(self, blocks, upto)
+        self._sender().extend(self, blocks, upto)
 
     def set_payload(self, payload: bytes) -> None:
-        """Give the bytes that `has_payload=True` promised. The transfer cannot end without them."""
-        check_payload(payload)
-        self._sender()._set_payload(self, payload)
+        """Give the bytes, at most 64 KiB, that `send(has_payload=True)` promised.
+
+        The transfer cannot succeed without them. The receiver finds them in `payload`.
+        """
+        if not isinstance(payload, bytes) or len(payload) > MAX_PAYLOAD_BYTES:
+            raise ValueError(f"a payload must be bytes, at most {MAX_PAYLOAD_BYTES} of them")
+        self._sender().set_payload(self, payload)
 
     def add_done_callback(self, callback: Callable[["Transfer"], object]) -> None:
-        """Call `callback(self)` once it is done: on any thread, so the callback must not block."""
-        with _callbacks_lock:
-            if not self._done:
-                self._callbacks = [*(self._callbacks or ()), callback]
-                return
-        callback(self)
+        """Call `callback(self)` once it is done, or now if it is.
+
+        The callback may run on any thread, so it must not block.
+        """
+        if not self._completion.add(callback):
+            callback(self)
 
     def __await__(self) -> Generator[Any, None, None]:
         """Like `wait()`. Cancelling the task that awaits does not cancel the transfer."""
@@ -154,50 +196,17 @@ class Transfer:
         self.wait()
 
     def __repr__(self) -> str:
-        state = "in flight" if not self._done else self.error.reason if self.error else "ok"
-        return f"<Transfer {self.id!r}: {state}>"
+        outcome = self.error.reason if self.error else "ok"
+        return f"<Transfer {self.id!r}: {outcome if self._completion.done else 'in flight'}>"
 
-    def _sender(self) -> Any:
-        if self._lease is None:
+    def _sender(self) -> Owner:
+        if self._slot is None:
             raise ValueError(f"transfer {self.id!r} is a receiver's; only a sender's has this call")
         return self._owner
 
-    def _end(self, file: Callable[["Transfer"], None]) -> Sequence[Callable[["Transfer"], object]]:
-        """Wake the waiters, and return the callbacks for the owner to call outside its lock."""
-        with _callbacks_lock:
-            self._done = True
-            file(self)  # so that `finished` has it by the time that `wait` returns
-            callbacks, self._callbacks = self._callbacks, None
-        self._latch.release()
-        return callbacks or ()
 
-
-def leases_of(transfers: Iterable[Transfer]) -> list[_core.ProgressSlot | None]:
+def slots_of(transfers: Iterable[Transfer]) -> list[_core.ProgressSlot | None]:
     try:
-        return [transfer._lease for transfer in transfers]
+        return [transfer._slot for transfer in transfers]
     except (TypeError, AttributeError):
         raise ValueError(f"transfers must be a list of Transfers, not {transfers!r:.80}") from None
-
-
-def take_all(finished: deque[Transfer]) -> list[Transfer]:
-    """Empty a queue that other threads may be adding to, or emptying too."""
-    ended = []
-    while finished:
-        try:
-            ended.append(finished.popleft())
-        except IndexError:  # another thread took it
-            break
-    return ended
-
-
-def wait_for_all(transfers: Iterable[Transfer], seconds: float) -> bool:
-    """Return whether all have ended in time, in success or not."""
-    deadline = time.monotonic() + seconds
-    for transfer in transfers:
-        try:
-            transfer.wait(deadline - time.monotonic())
-        except TransferError:
-            continue
-        except TimeoutError:
-            return False
-    return True

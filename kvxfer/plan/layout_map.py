@@ -1,6 +1,7 @@
-"""Pure, once for a link: which heads of which layers two pools share, and how both lay them out."""
+"""Once for a connection: which heads of which layers two pools share, and how both lay them out."""
 
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvxfer.cache.memory import Placement, View
@@ -27,7 +28,7 @@ class Overlap(NamedTuple):
     heads: range
     layers: tuple[int, ...]
     coverage: int
-    """The receiver's (layer, head) pairs that it fills, as bits."""
+    """The receiver's (layer, head) pairs that it fills, as a coverage mask."""
     whole_blocks: bool = False
     """A window moves from the start of the receiver's block in which it begins."""
 
@@ -95,7 +96,7 @@ def sends_to(group: Group, src: CacheSpec, dst_size: int, dst_rank: int, transfe
 
 
 def coverage(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) -> int:
-    """Return (layer, head) pairs of a rank as bits; by default with all of its heads."""
+    """Return a mask with a bit for each (layer, head) pair; by default for all the rank's heads."""
     bits, width = 0, max(len(group.heads) for group in spec.held_groups)
     for layer in layers:
         held = spec.group_of[layer].heads
@@ -105,9 +106,9 @@ def coverage(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = Non
 
 
 class LayoutMap:
-    """All that a link's transfers have in common. Both ends derive the same one.
+    """All that a connection's transfers have in common. Both endpoints derive the same one.
 
-    by_content: both ends compare each transfer's contents, in place of `model` and tags.
+    by_content: both endpoints compare each transfer's contents, in place of `model` and tags.
     """
 
     def __init__(self, src: Placement, dst: Placement, *, by_content: bool = False) -> None:
@@ -149,7 +150,7 @@ class LayoutMap:
         )
 
     def assigned(self, transfer_id: str) -> list[int]:
-        """The shares that this sender, and no other rank, gives this receiver in a transfer."""
+        """The overlaps that this sender, and no other rank, gives this receiver in a transfer."""
         if self._always is not None:
             return self._always
         src, dst = self.src.spec, self.dst.spec
@@ -158,6 +159,17 @@ class LayoutMap:
             for index, overlap in enumerate(self.overlaps)
             if sends_to(overlap.src, src, dst.tp_size, dst.tp_rank, transfer_id)
         ]
+
+    def coverage_of(self, overlaps: Sequence[int]) -> int:
+        """The coverage mask of some overlaps. Raises if they are not distinct ones of this map."""
+        mask = 0
+        for index in overlaps:
+            if mask & self.overlaps[index].coverage:
+                raise ValueError("an overlap is listed twice")
+            mask |= self.overlaps[index].coverage
+        if not mask:
+            raise ValueError("no overlap is listed")
+        return mask
 
     def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
         def start(view: View, group: Group) -> tuple[int, int]:
@@ -172,7 +184,7 @@ class LayoutMap:
             shape = Shape(a[2:], b[2:], len(overlap.heads), items, item, b.head > b.row)
             src, dst = start(a, overlap.src), start(b, overlap.dst)
             if found and items == 1:
-                # K and V that lie side by side on both ends move as one row.
+                # K and V that lie side by side on both sides move as one row.
                 last_src, last_dst, last = found[-1]
                 step = last.item_bytes
                 if shape._replace(item_bytes=step) == last and (src, dst) == tuple(

@@ -1,4 +1,4 @@
-"""Block tables: checking a caller's or a peer's, and keeping two transfers out of one block."""
+"""Block tables: checking a caller's or a peer's, and their form in messages."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,7 +50,7 @@ def _read_slowly(pool: Placement, group: Group, blocks: Any, used: slice, upto: 
     name = f"blocks[{group.name!r}]" if group.name else "blocks"
     if group.name not in blocks:
         raise ValueError(f"{name} is missing")
-    table = _integers(name, blocks[group.name])
+    table = read_integers(name, blocks[group.name])
     if len(table) < used.stop:
         raise ValueError(
             f"{name} has {len(table)} entries, but {upto} tokens in blocks of "
@@ -63,7 +63,7 @@ def _read_slowly(pool: Placement, group: Group, blocks: Any, used: slice, upto: 
     return bytes(table[: used.stop].astype(np.int32))
 
 
-def _integers(name: str, values: Any) -> Any:
+def read_integers(name: str, values: Any) -> Any:
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError):
@@ -80,42 +80,9 @@ def tables_to_wire(tables: Tables) -> dict[str, bytes]:
 def tables_from_wire(
     pool: Placement, data: dict[str, bytes], num_tokens: int, skip_tokens: int, upto: int
 ) -> Tables:
-    arrays = {name: memoryview(raw).cast("i") for name, raw in data.items()}
-    return read_tables(pool, arrays, num_tokens, skip_tokens, upto)
+    return read_tables(pool, arrays_from_wire(data), num_tokens, skip_tokens, upto)
 
 
-class Reservations:
-    """The blocks that live transfers may write."""
-
-    def __init__(self, pool: Placement) -> None:
-        self._groups = pool.spec.held_groups
-        self._marks = [np.zeros(pool.num_blocks, np.int32) for _ in self._groups]
-
-    def reserve(self, tables: Tables, num_tokens: int, skip_tokens: int) -> list[Any]:
-        """Return what `release` takes. Raise ValueError, holding nothing, if a block is taken."""
-        held: list[Any] = []
-        try:
-            for group, marks in zip(self._groups, self._marks, strict=True):
-                table = np.asarray(tables[group.name])
-                used = used_entries(group, num_tokens, skip_tokens, num_tokens)
-                ids = table[used].astype(np.intp)
-                if np.count_nonzero(marks[ids]):
-                    block = ids[marks[ids] != 0][0]
-                    raise ValueError(f"block {block} is being written by another transfer")
-                held.append(ids)
-                marks[ids] = order = np.arange(1, len(ids) + 1, dtype=np.int32)
-                twice = marks[ids] != order
-                if np.count_nonzero(twice):
-                    raise ValueError(f"blocks lists block {ids[twice][0]} twice")
-                if used.start and skip_tokens and not group.state and not group.window:
-                    prefix = table[: used.start]
-                    if len(both := prefix[np.isin(prefix, ids)]):
-                        raise ValueError(f"blocks lists block {both[0]} twice")
-        except ValueError:
-            self.release(held)
-            raise
-        return held
-
-    def release(self, held: list[Any]) -> None:
-        for marks, ids in zip(self._marks, held, strict=False):
-            marks[ids] = 0
+def arrays_from_wire(data: dict[str, bytes]) -> dict[str, Any]:
+    """Return tables that are not checked yet."""
+    return {name: memoryview(raw).cast("i") for name, raw in data.items()}

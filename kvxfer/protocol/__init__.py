@@ -1,5 +1,6 @@
-"""A transfer's life: reserve, grant, stream, confirm, fence.
+"""The messages between endpoints, and every decision about a transfer.
 
-These modules only decide. Time, messages and channels come from outside, so a test can drive both
-ends with a fake clock and any order of events.
+Nothing here does I/O, starts a thread or reads a clock. A `Machine` is told the time and what has
+happened, and answers with actions for its owner to carry out. So the simulation in the tests runs
+this very code, under any order of events.
 """

@@ -1,33 +1,35 @@
-"""Comparing what two caches were made from, between ends that both do so. See docs/protocol.md."""
+"""Whether an offer is of the cache that the receiver expects. See docs/protocol.md."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import NamedTuple
 
-from kvxfer.errors import printable
+from kvxfer.errors import TransferError, printable
+from kvxfer.protocol.messages import Offer, Tag
 
 Contents = Mapping[str, Mapping[str, str]]
 """For each thing that decides a cache's bytes, its digests by method, the best method first."""
 
 
-class ContentTag(bytes):
-    """A tag that also says what the cache is made from. Older peers see only its bytes."""
+class Identity(NamedTuple):
+    """What an offer must match. Where both sides state `contents`, those stand in for the tag."""
 
-    contents: Contents
-
-    def __new__(cls, tag: bytes, contents: Contents) -> Self:
-        self = super().__new__(cls, tag)
-        self.contents = contents
-        return self
+    num_tokens: int
+    tag: Tag
+    contents: Contents | None
 
 
-def tag_of(offer: dict[str, Any]) -> ContentTag:
-    """Return the tag of a peer's offer with its contents, or raise ValueError."""
-    tag, contents = offer.get("tag"), offer.get("contents")
-    if type(tag) is not bytes or type(contents) is not dict:
-        raise ValueError("the offer does not state its contents")
-    if not all(type(digests) is dict for digests in contents.values()):
-        raise ValueError("the offer's contents are not digests")
-    return ContentTag(tag, contents)
+def mismatch(offer: Offer, wanted: Identity) -> TransferError | None:
+    compared: list[tuple[str, object, object]] = [("num_tokens", offer.tokens, wanted.num_tokens)]
+    if offer.contents is None or wanted.contents is None:
+        compared.append(("tag", offer.tag, wanted.tag))
+    elif what := difference(offer.contents, wanted.contents):
+        return TransferError("mismatch", f"{offer.id!r} was made from something else: {what}")
+    for name, theirs, ours in compared:
+        if theirs != ours:
+            sent, expected = printable(repr(theirs)), printable(repr(ours))
+            values = f"{sent} at a sender and {expected} at the receiver"
+            return TransferError("mismatch", f"{name} of {offer.id!r} is {values}")
+    return None
 
 
 def difference(sent: Contents, wanted: Contents) -> str | None:

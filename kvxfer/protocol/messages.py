@@ -4,6 +4,7 @@ A field's type is checked when a message is decoded. A field that has its defaul
 one that this release does not know is passed over. `name=` keeps a field's name on the wire.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from msgspec import Meta, Struct, field
@@ -22,8 +23,6 @@ Seconds = Annotated[float, Meta(ge=0, lt=2.0**63)]
 Payload = Annotated[bytes, Meta(max_length=MAX_PAYLOAD_BYTES)]
 WireTables = dict[str, bytes]
 """Each group's block table, as int32."""
-Contents = dict[str, dict[str, Any]]
-"""For each thing that decides a cache's bytes, its digests by method, the best method first."""
 
 
 class Message(Struct, tag_field="type", tag=str.lower, omit_defaults=True, kw_only=True, gc=False):
@@ -112,7 +111,7 @@ class Offer(Message):
     overlaps: list[Count] = field(name="shares")
     confirms: bool
     tag: Any = None
-    contents: Contents | None = None
+    contents: Mapping[str, Mapping[str, Any]] | None = None
     # For a receiver that pulls: the source blocks, and where their progress is published.
     blocks: WireTables | None = None
     upto: Tokens | None = None
@@ -194,6 +193,10 @@ AnyMessage = (
     | Fail
     | Stopped
 )
+
+
+def own_hello(role: str) -> Hello:
+    return Hello(VERSION, OLDEST_VERSION, role=role)
 
 
 def peer_error(message: Bye | Fail, peer: str) -> TransferError:

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import kvxfer
+from kvxfer.attached.messages import Report
 from kvxfer.attached.unix import greet
 from kvxfer.workload.pattern import Pattern
 from tests.daemon.processes import GEOMETRY, Daemon, until
@@ -38,9 +39,9 @@ class Services:
         return [self.attach(role) for role in ROLES]
 
     def status(self, role):
-        hello = greet(self.folder / role, "status", 30)
+        hello = greet(self.folder / role, Report, 30)
         hello.connection.close()
-        return hello.answer["status"]
+        return hello.answer.status
 
     def free_blocks(self, role):
         return self.status(role)["pool"]["free_blocks"]

@@ -69,7 +69,7 @@ def test_the_daemon_checks_too_and_drops_a_program_whose_books_are_wrong(pair, r
     faulty, owner = pair.attach(role), pair.attach(role)
     blocks = owner.allocate(1)
     Pattern(owner.cache).poison(blocks)
-    faulty._attachment._holdings.add(blocks)
+    faulty._endpoint._owned.add(blocks)
     if call == "free":
         faulty.free(blocks)
     else:

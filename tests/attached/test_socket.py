@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kvxfer
-from kvxfer.attached import unix
+from kvxfer.attached import messages
 from tests.attached.services import BLOCK_SIZE, Services, move
 from tests.daemon.processes import GEOMETRY, TOKEN_BYTES, error_of, run
 from tests.harness.ends import CONTEXT
@@ -52,7 +52,7 @@ def test_a_program_does_not_attach_to_another_users_daemon(pair, monkeypatch):
 
 def test_another_release_is_refused(pair, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(unix, "VERSION", unix.VERSION + 1)
+        patch.setattr(messages, "VERSION", messages.VERSION + 1)
         with pytest.raises(kvxfer.SetupError, match="another release"):
             kvxfer.attach(pair.folder / "decode")
 

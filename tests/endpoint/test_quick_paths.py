@@ -17,7 +17,7 @@ def poll_as_with_many_cores(end):
 
 
 def is_polling(end):
-    return end.end._reactor._polling
+    return end.end._endpoint.reactor._polling
 
 
 def send_and_wait(end, to, count):

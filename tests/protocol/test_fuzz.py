@@ -9,7 +9,7 @@ import msgpack
 import pytest
 
 from kvxfer import CacheSpec, Network, TransferError
-from kvxfer.protocol import wire
+from kvxfer.protocol import codec, messages
 from tests.endpoint.faults.script import FRAME, Script, recording, table
 from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, holdings, move, on
 from tests.harness.ends import until
@@ -50,10 +50,10 @@ def test_damaged_bytes_decode_or_raise_value_error():
         for _ in range(random.randrange(4)):
             data = data if not isinstance(new := damaged(data, random), bytes) else new
         try:
-            results[type(wire.decode(data)["type"])] += 1
+            results[type(codec.decode(data)).__base__] += 1
         except ValueError:
             results[ValueError] += 1
-    assert results.keys() == {str, ValueError}
+    assert results.keys() == {messages.Message, ValueError}
 
 
 def still_serves(cluster, receiver, spec, *request):
@@ -74,11 +74,11 @@ def test_damaged_hellos_and_setup_steps_cost_only_their_own_link(cluster):
                 pool = {"pool": damaged(hello["pool"], random)}
                 changed = damaged(hello, random) if random.random() < 0.2 else hello | pool
                 script.socket.send(msgpack.packb(changed))
-                messages = setup
+                steps = setup
             else:
                 script.socket.send(msgpack.packb(hello))
-                messages = [damaged(m, random) if random.random() < 0.4 else m for m in setup]
-            for message in messages:
+                steps = [damaged(m, random) if random.random() < 0.4 else m for m in setup]
+            for message in steps:
                 script.socket.send(msgpack.packb(message))
             answers[script.hear()["type"]] += 1
     assert answers.keys() == {"hello", "bye"}
@@ -115,9 +115,10 @@ def test_damaged_frames_write_nothing_outside_their_grant(cluster):
 
 def start_lying(end, seed):
     """Damage a third of what this end says about transfers. Setup stays true, as it names ports."""
-    random, end.encode = Random(seed), wire.encode
+    random, end.encode = Random(seed), codec.encode
 
     def encode(message):
+        message = msgpack.unpackb(end.encode(message))
         if "id" not in message or random.random() > 0.33:
             return end.encode(message)
         # With every field of every type, so that a changed type gets past the first check.
@@ -126,11 +127,11 @@ def start_lying(end, seed):
         lie = damaged(message, random)
         return end.encode(lie if lie.get("type") == message["type"] else others | lie)
 
-    wire.encode = encode
+    codec.encode = encode
 
 
 def stop_lying(end):
-    wire.encode = end.encode
+    codec.encode = end.encode
 
 
 def give_up_soon(end, id):

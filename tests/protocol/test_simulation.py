@@ -1,4 +1,4 @@
-"""Both ends' decisions under any order of events: delays, lost links, cancels, restarts, clocks.
+"""Both sides' decisions under any order of events: delays, outages, cancels, restarts, clocks.
 
 The world asserts, as things happen, that no success has wrong data, that nothing is read or written
 after done, and that nothing ends twice. In the end every transfer must have ended.
@@ -14,22 +14,29 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from kvxfer.errors import TransferError, rejection
-from kvxfer.protocol.common import Leg
-from kvxfer.protocol.sending import Sending
-from tests.protocol.lanes import KINDS
-from tests.protocol.world import LONGEST_TIMEOUT, MOST_TOKENS, THREADS, Request, World
+from kvxfer.protocol.choice import Mode
+from kvxfer.protocol.state import Access, PeerTransfer
+from tests.protocol.world import (
+    LONGEST_TIMEOUT,
+    MOST_TOKENS,
+    NETWORKS,
+    THREADS,
+    Node,
+    Request,
+    World,
+)
 
 SEED = int(os.environ.get("SIMULATION_SEED", "0"))
 HISTORIES = int(os.environ.get("SIMULATION_HISTORIES", "100"))
 ANY = st.integers(0, 11)
 
 
-class Ends(RuleBasedStateMachine):
+class Endpoints(RuleBasedStateMachine):
     """Each rule does one thing to the world, and then lets it run a little."""
 
-    def __init__(self, kind):
+    def __init__(self, mode):
         super().__init__()
-        self.kind, self.ids, self.uncalled = kind, map(str, itertools.count()), []
+        self.mode, self.ids, self.uncalled = mode, map(str, itertools.count()), []
         self.world, self.sound = None, True
 
     @initialize(
@@ -39,7 +46,7 @@ class Ends(RuleBasedStateMachine):
         schedule=st.integers(0, 2**32),
     )
     def start(self, checksum, sizes, offsets, schedule):
-        self.world, self.random = World(self.kind, checksum, sizes, offsets), Random(schedule)
+        self.world, self.random = World(self.mode, checksum, sizes, offsets), Random(schedule)
 
     @rule(
         tokens=st.integers(1, MOST_TOKENS),
@@ -55,7 +62,8 @@ class Ends(RuleBasedStateMachine):
     @rule(which=ANY)
     def cancel(self, which):
         if call := self._live_call(which):
-            call.node.life.fail(call.attempt, TransferError("cancelled", "it was cancelled"))
+            with call.node.driver() as machine:
+                machine.fail(call.request.id, TransferError("cancelled", "it was cancelled"))
         self._run()
 
     @rule(which=ANY, seconds=st.sampled_from([0.1, 5.0]))
@@ -68,7 +76,8 @@ class Ends(RuleBasedStateMachine):
     def reject(self, which):
         if self.uncalled:
             address, request = self.uncalled.pop(which % len(self.uncalled))
-            self.world.nodes[address].life.reject(request.id, rejection(request.id, ""))
+            with self.world.nodes[address].driver() as machine:
+                machine.reject(request.id, rejection(request.id, ""))
         self._run()
 
     @rule(seconds=st.sampled_from([0.15, 1.0, 2.5]))
@@ -82,15 +91,20 @@ class Ends(RuleBasedStateMachine):
         self._run()
 
     @rule(which=ANY, survivors=st.integers(0, 3))
-    def lose_a_link(self, which, survivors):
-        if peers := [peer for peer in self._node(which).peers if not peer.severed]:
-            self.random.choice(peers).sever(survivors)
+    def lose_a_connection(self, which, survivors):
+        if whole := [each for each in self._node(which).connections.values() if not each.severed]:
+            self.random.choice(whole).sever(survivors)
         self._run()
 
     @rule(which=ANY, survivors=st.integers(0, 3))
     def break_a_data_path(self, which, survivors):
-        if channels := [c for peer in self._node(which).peers for c in peer.channels if c.is_open]:
+        if channels := [c for c in self._node(which).channels() if c.state and c.state.is_open]:
             self.random.choice(channels).snap(survivors)
+        self._run()
+
+    @rule(network=st.sampled_from(NETWORKS))
+    def change_the_network(self, network):
+        self.world.network = network
         self._run()
 
     @rule(which=ANY)
@@ -105,7 +119,10 @@ class Ends(RuleBasedStateMachine):
         world.settle(self.random)
         for node in world.nodes.values():
             assert all(call.outcome for call in node.calls.values()), "a transfer never ended"
-            assert not (node.life.live or node.life._jobs or any(p.legs for p in node.peers))
+            machine, peers = node.machine, node.connections
+            assert not (machine.live or machine.handshake.transfers or machine.handshake._jobs)
+            assert not any(peer.transfers for peer in peers)
+            assert all(len(peer.channels) <= 1 for peer in peers), "a replaced channel stayed open"
         for decode_dials in False, True:  # whatever happened, the next ones succeed unaided
             request = Request(next(self.ids), MOST_TOKENS, decode_dials=decode_dials)
             for node in world.nodes.values():
@@ -118,7 +135,7 @@ class Ends(RuleBasedStateMachine):
         self.uncalled += [(address, request) for address in self.world.nodes]
 
     def _run(self):
-        """Keep the ends busy, so that the next fault finds transfers in every phase."""
+        """Keep the endpoints busy, so that the next fault finds transfers in every phase."""
         random, self.sound = self.random, False
         for _ in range(random.randint(1, 3)):
             quiet = self.world.run(random, random.randrange(40), lag=0.25)
@@ -138,7 +155,7 @@ class Ends(RuleBasedStateMachine):
         return calls[~(which % len(calls))] if calls else None
 
 
-def simulate(kind, histories):
+def simulate(mode, histories):
     chosen = settings(
         max_examples=histories,
         stateful_step_count=30,
@@ -148,31 +165,61 @@ def simulate(kind, histories):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(SEED)(lambda: Ends(kind)), settings=chosen)
+    run_state_machine_as_test(seed(SEED)(lambda: Endpoints(mode)), settings=chosen)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_no_wrong_success_no_access_after_done_and_one_end_each(kind):
-    simulate(kind, HISTORIES)
+@pytest.mark.parametrize("mode", Mode)
+def test_no_wrong_success_no_access_after_done_and_one_end_each(mode):
+    simulate(mode, HISTORIES)
+
+
+def forgetting(forgotten):
+    """Return an `access` field that never holds one of its flags."""
+    field = PeerTransfer.access
+    return property(field.__get__, lambda part, access: field.__set__(part, access & ~forgotten))
 
 
 @pytest.mark.parametrize(
-    ("kind", "owner", "name", "flaw", "symptom"),
+    ("mode", "owner", "name", "flaw", "symptom"),
     [
-        ("pull", Sending, "_failing", lambda *_: None, "has wrong data"),
-        ("write", Leg, "exposed", property(lambda _: False, lambda *_: None), "wrote after"),
-        ("stream", Leg, "running", property(lambda _: False, lambda *_: None), "after it was done"),
+        (Mode.PULL, Node, "revoke", lambda *_: None, "has wrong data"),
+        (Mode.WRITE, PeerTransfer, "access", forgetting(Access.REMOTE), "wrote after"),
+        (Mode.STREAM, PeerTransfer, "access", forgetting(Access.LOCAL), "after it was done"),
     ],
-    ids=["source-not-revoked", "writer-not-fenced", "lanes-not-awaited"],
+    ids=["source-not-revoked", "writer-not-fenced", "workers-not-awaited"],
 )
-def test_the_simulation_finds_a_planted_flaw(monkeypatch, kind, owner, name, flaw, symptom):
+def test_the_simulation_finds_a_planted_flaw(monkeypatch, mode, owner, name, flaw, symptom):
     monkeypatch.setattr(owner, name, flaw)
     with pytest.raises(AssertionError, match=symptom):
-        simulate(kind, 3000)
+        simulate(mode, 3000)
+
+
+@pytest.mark.parametrize("mode", Mode)
+@pytest.mark.parametrize(("outage", "meanwhile"), [("degraded", "one-nic"), ("fallback", "slow")])
+def test_the_best_transport_comes_back_and_no_transfer_fails_meanwhile(mode, outage, meanwhile):
+    world, random = World(mode, False, (1, 1), [0]), Random(SEED)
+
+    def transport_of(id):
+        request = Request(id, MOST_TOKENS)
+        for node in world.nodes.values():
+            node.call(request)
+        assert world.run(random, 10_000)
+        assert {node.calls[id].outcome for node in world.nodes.values()} == {"ok"}
+        (peer,) = world.nodes["prefill0"].connections
+        return peer.current.transport
+
+    assert transport_of("before") == "best"
+    world.network = outage
+    world.nodes["prefill0"].channels()[0].snap(0)
+    assert transport_of("during") == meanwhile
+    world.now += 3
+    assert transport_of("after a probe in vain") == meanwhile
+    world.network, world.now = "whole", world.now + 17
+    assert transport_of("after") == "best"
 
 
 def test_of_three_leases_only_the_renewed_one_outlives_its_second():
-    world, random = World("pull", False, (1, 1), [0]), Random(SEED)
+    world, random = World(Mode.PULL, False, (1, 1), [0]), Random(SEED)
     node = world.nodes["prefill0"]
     for id in "XYZ":
         node.call(Request(id, 1, timeout=1.0))

@@ -1,22 +1,29 @@
-"""Prefill and decode ranks around the real kvxfer.life, with every access to a pool checked."""
+"""Prefill and decode ranks around the real machines, with every access to a pool checked."""
 
 import itertools
 from collections import deque
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from kvxfer import CacheSpec
 from kvxfer.cache.memory import dense_placement
 from kvxfer.plan.layout_map import sends_to
-from kvxfer.protocol.common import DRAIN_SECONDS
-from kvxfer.protocol.receiving import Receiving
-from kvxfer.protocol.sending import Sending
-from tests.protocol.links import Peer
+from kvxfer.protocol import actions, requests
+from kvxfer.protocol.choice import Mode
+from kvxfer.protocol.machine import DRAIN_SECONDS
+from kvxfer.protocol.peer import Profile
+from kvxfer.protocol.receiving import ReceiveMachine
+from kvxfer.protocol.sending import SendMachine
+from tests.protocol.channels import Transport
+from tests.protocol.connections import Connection
 
 LAYERS, HEADS, MOST_TOKENS, NUM_BLOCKS = 2, 2, 4, 256
 LONGEST_TIMEOUT = 30.0
-THREADS = ("control", "lanes", "caller")
+THREADS = ("control", "workers", "caller")
+NETWORKS = ("whole", "degraded", "fallback", "down")
 FAULT_REASONS = {"cancelled", "rejected", "expired", "peer_lost", "link_lost", "duplicate"}
 
 
@@ -37,15 +44,7 @@ class Request:
 @dataclass
 class Slot:
     generation: int = 0
-    levels: list = field(default_factory=list)
-
-
-class ProgressTable(list):
-    def revoke(self, slot):
-        self[slot].generation += 1
-
-    def subscribe(self, slot, bell):
-        """Lanes of the model look for themselves."""
+    watermarks: list = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -55,7 +54,7 @@ class Call:
     node: "Node"
     request: Request
     blocks: list
-    attempt: object
+    slot: int | None = None
     todo: deque = field(default_factory=deque)
     outcome: str | None = None
 
@@ -77,15 +76,25 @@ class Node:
         self.sending = address.startswith("prefill")
         self.placement = dense_placement(spec, NUM_BLOCKS, False)
         self.pool, self.owners, self.free = {}, {}, list(range(NUM_BLOCKS))
-        self.board, self._free_slots = ProgressTable(), []
-        self.peers, self._dialed, self.calls = [], {}, {}
-        self.reports = deque()
+        self.progress_table, self._free_slots = [], []
+        self.connections, self._dialed, self.calls = {}, {}, {}
+        self.events = deque()
         self.stalled = set()
         """Of THREADS. A frozen process has all three."""
-        if self.sending:
-            self.life = Sending(self.clock, self._ended, self.board)
-        else:
-            self.life = Receiving(self.clock, self._ended, lambda _: None, spec)
+        profile = Profile(self.sending, self.placement, world.checksum)
+        self.machine = (SendMachine if self.sending else ReceiveMachine)(profile)
+        self.hello = profile.hello()
+        self._ticked_at = world.now
+
+    @contextmanager
+    def driver(self):
+        self.machine.set_time(self.clock())
+        yield self.machine
+        for action in self.machine.outputs():
+            self._carry_out(action)
+
+    def channels(self):
+        return [each for found in self.connections.values() for each in found.channels.values()]
 
     def clock(self):
         return self.world.now + self.offset
@@ -104,80 +113,124 @@ class Node:
     def call(self, request):
         blocks = [self.free.pop() for _ in range(0, request.tokens, self.spec.block_size)]
         self.owners |= dict.fromkeys(blocks, request.id)
-        attempt = self.life.prepare(request.id)
-        self.calls[request.id] = call = Call(self, request, blocks, attempt)
-        attempt.num_tokens, attempt.tables = request.tokens, {"": np.array(blocks, np.int32)}
-        (self._prepare_send if self.sending else self._prepare_receive)(call, attempt)
+        self.calls[request.id] = call = Call(self, request, blocks)
         others = [node for node in self.world.nodes.values() if node.sending != self.sending]
         dials = request.decode_dials != self.sending
+        peers = [self._dial(node, request.timeout).peer for node in others if dials]
         self._note_deadline(request, request.timeout)
-        self.life.begin(attempt, call, request.timeout, [self._dial(n) for n in others if dials])
+        (self._send if self.sending else self._expect)(call, {"": np.int32(blocks)}, peers)
 
     def renew(self, call, seconds):
         self._note_deadline(call.request, seconds)
-        self.life.renew(call.attempt, seconds)
+        with self.driver() as machine:
+            machine.renew(call.request.id, seconds)
+
+    def revoke(self, slot):
+        self.progress_table[slot].generation += 1
 
     def steps(self, stalled):
-        channels = [channel for peer in self.peers for channel in peer.channels]
-        for channel in channels:
+        for channel in self.channels():
             yield from channel.nic_steps()
-            if "lanes" not in stalled:
-                yield from channel.lane_steps()
+            if "workers" not in stalled:
+                yield from channel.worker_steps()
         if "caller" not in stalled:
             for call in self.calls.values():
                 if call.todo and not call.outcome:
                     yield lambda call=call: call.todo.popleft()()
         if "control" not in stalled:
-            for peer in self.peers:
-                yield from peer.steps()
-            if self.reports:
-                yield lambda: self.reports.popleft()()
-            if any(attempt.deadline <= self.clock() for attempt in self.life.live.values()):
-                yield self.life.tick
+            for connection in self.connections.values():
+                yield from connection.steps()
+            if self.events:
+                yield lambda: self.events.popleft()()
+            deadlines = (each.state.deadline for each in self.machine.live.values())
+            if self._ticked_at < self.world.now or any(at <= self.clock() for at in deadlines):
+                yield self._tick
+
+    def _tick(self):
+        self._ticked_at = self.world.now
+        with self.driver() as machine:
+            machine.tick()
+
+    def _carry_out(self, action):
+        match action:
+            case actions.Send(peer, message):
+                self.connections[peer].send(message)
+            case actions.BuildChannel(peer, number):
+                self.connections[peer].build(number)
+            case actions.CloseChannel(peer):
+                self.connections[peer].close_channel(action)
+            case actions.Disconnect(peer, error):
+                self.connections[peer].close(error)
+            case actions.StartJob(state, epoch, totals, slot, generation) if state.is_open:
+                self._channel(state).start(epoch, totals, slot, generation)
+            case actions.AddSegments(state, epoch, _, segments) if state.is_open:
+                self._channel(state).append(epoch, segments)
+            case actions.StopJob(state, epoch) if state.is_open:
+                self._channel(state).cancel(epoch)
+            case actions.Revoke(slot):
+                self.revoke(slot)
+            case actions.Complete(state, error):
+                self._complete(self.calls[state.id], state.result.payload, error)
+
+    def _channel(self, state):
+        return next(channel for channel in self.channels() if channel.state is state)
 
     def _note_deadline(self, request, seconds):
         request.earliest_deadline = min(request.earliest_deadline, self.world.now + seconds)
 
-    def _dial(self, other):
+    def _dial(self, other, timeout):
         if other.address not in self._dialed or self._dialed[other.address].ended:
-            self._dialed[other.address] = Peer(self, other.address).dial()
+            self._dialed[other.address] = Connection(self, other.address).dial(timeout)
         return self._dialed[other.address]
 
-    def _prepare_send(self, call, send):
-        request = call.request
+    def _send(self, call, tables, peers):
+        request, id = call.request, call.request.id
         if not self._free_slots:
-            self._free_slots.append(len(self.board))
-            self.board.append(Slot())
-        send.slot = self._free_slots.pop()
-        slot = self.board[send.slot]
-        slot.generation, slot.levels = slot.generation + 1, [0] * LAYERS
-        send.generation, send.has_payload = slot.generation, request.has_payload
-        send.upto = min(request.first_chunk, request.tokens)
+            self._free_slots.append(len(self.progress_table))
+            self.progress_table.append(Slot())
+        call.slot = self._free_slots.pop()
+        slot = self.progress_table[call.slot]
+        slot.generation, slot.watermarks = slot.generation + 1, [0] * LAYERS
+        upto = min(request.first_chunk, request.tokens)
 
-        def compute(layer):
-            self.pool |= call.cells(upto=send.upto, layers=[layer])
-            slot.levels[layer] = send.upto
+        def compute(layer, upto):
+            self.pool |= call.cells(upto=upto, layers=[layer])
+            slot.watermarks[layer] = upto
 
-        chunk = [lambda layer=layer: compute(layer) for layer in range(LAYERS)]
-        call.todo += chunk
-        if send.upto < request.tokens:
-            call.todo += [lambda: self.life.extend(send, send.tables, request.tokens), *chunk]
+        call.todo += [partial(compute, layer, upto) for layer in range(LAYERS)]
+        if upto < request.tokens:
+            call.todo.append(partial(self._tell, "extend", id, tables, request.tokens))
+            call.todo += [partial(compute, layer, request.tokens) for layer in range(LAYERS)]
         if request.has_payload:
-            call.todo.append(lambda: self.life.set_payload(send, request.id.encode()))
+            call.todo.append(partial(self._tell, "set_payload", id, id.encode()))
+        to, more = [peer.address for peer in peers], (None, upto, request.has_payload)
+        send = requests.SendRequest(id, to, tables, request.tokens, request.timeout, *more)
+        with self.driver() as machine:
+            machine.send(send, requests.Slot(call.slot, slot.generation), peers, None)
 
-    def _prepare_receive(self, call, receive):
-        receive.skip, receive.gated = call.request.skip, call.request.gated
+    def _expect(self, call, tables, peers):
+        request, source = call.request, [peer.address for peer in peers]
         self.pool |= dict.fromkeys(call.cells(), "stale")
-        if receive.gated:
-            call.todo.append(lambda: self.life.ungate(receive))
+        if request.gated:
+            call.todo.append(partial(self._tell, "gate_passed", request.id))
+        expect = requests.ExpectRequest(
+            request.id, tables, request.tokens, request.skip, request.timeout, None, source
+        )
+        with self.driver() as machine:
+            machine.expect(expect, request.gated, peers, None)
 
-    def _ended(self, attempt):
-        call, request = attempt.transfer, attempt.transfer.request
+    def _tell(self, what, id, *arguments):
+        with self.driver() as machine:
+            getattr(machine.handshake, what)(machine.live[id].state, *arguments)
+
+    def _complete(self, call, payload, error):
+        request = call.request
         assert call.outcome is None, f"{request.id} ended twice"
-        call.outcome = attempt.error.reason if attempt.error else "ok"
+        call.outcome = error.reason if error else "ok"
         moved = call.cells(request.skip)
-        if attempt.error:
-            assert call.outcome in FAULT_REASONS, attempt.error
+        if error:
+            unreachable = call.outcome == "transport" and self.world.was_down
+            assert call.outcome in FAULT_REASONS or unreachable, error
             early = self.world.now < request.earliest_deadline - 1e-6
             assert not (early and call.outcome == "expired"), f"{request.id} expired early"
         elif self.sending:
@@ -190,24 +243,35 @@ class Node:
             found = {place: self.pool[place] for place in call.cells()}
             assert found == dict.fromkeys(found, "stale") | moved, f"{request.id} has wrong data"
             has_payload = request.has_payload and moved
-            assert attempt.payload == (request.id.encode() if has_payload else None)
+            assert payload == (request.id.encode() if has_payload else None)
         self.pool |= dict.fromkeys(call.cells(), "reused")
         for block in call.blocks:
             del self.owners[block]
         self.free += call.blocks
         if self.sending:
-            self._free_slots.append(attempt.slot)
+            self._free_slots.append(call.slot)
 
 
 class World:
-    def __init__(self, kind, checksum, sizes, offsets):
+    def __init__(self, mode, checksum, sizes, offsets):
         """`sizes` are the tensor-parallel sizes of prefill and decode."""
-        self.kind, self.checksum, self.now, self.nodes = kind, checksum, 0.0, {}
+        self.mode, self.checksum, self.now, self.nodes = mode, checksum, 0.0, {}
+        self.network, self.was_down = "whole", False
         self.sizes, offsets = sizes, itertools.cycle(offsets)
         for side, size, block_size in zip(("prefill", "decode"), sizes, (2, 3), strict=True):
             for rank in range(size):
                 spec = CacheSpec(LAYERS, HEADS, 1, block_size, "uint8", tp_size=size, tp_rank=rank)
                 self.nodes[f"{side}{rank}"] = Node(self, f"{side}{rank}", spec, next(offsets))
+
+    def transport(self):
+        """What a channel that is negotiated now will use, if any."""
+        self.was_down |= self.network == "down"
+        return {
+            "whole": Transport("best", self.mode, (0, 2)),
+            "degraded": Transport("one-nic", self.mode, (0, 1), degraded=True),
+            "fallback": Transport("slow", Mode.STREAM, (-1, 0)),
+            "down": None,
+        }[self.network]
 
     def run(self, random, count, lag=0.0):
         """Take up to `count` of the steps that can happen now. Returns whether all is quiet.
@@ -225,17 +289,18 @@ class World:
         return False
 
     def restart(self, old):
-        """Its pool and board stay as they are, since a receiver may have mapped them."""
+        """Its pool and progress table stay as they are, since a receiver may have mapped them."""
         self.nodes[old.address] = Node(self, old.address, old.spec, -old.offset)
-        for peer in old.peers:
-            peer.sever(survivors=1000)
-            for channel in peer.channels:
-                channel.stop()
+        for connection in old.connections.values():
+            connection.sever(survivors=1000)
+        for channel in old.channels():
+            channel.stop()
 
     def settle(self, random):
         """With no more faults, let every deadline pass."""
+        self.network = "whole"
         for node in self.nodes.values():
             node.stalled.clear()
         for seconds in 0, *[LONGEST_TIMEOUT + 2 * DRAIN_SECONDS] * 2, DRAIN_SECONDS:
             self.now += seconds
-            assert self.run(random, 10_000), "the ends never stop talking"
+            assert self.run(random, 10_000), "the endpoints never stop talking"

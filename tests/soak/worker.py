@@ -11,10 +11,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import kvxfer.api.receiver
-import kvxfer.api.sender
-import kvxfer.protocol.common
+import kvxfer
 from kvxfer import Network
+from kvxfer.protocol.machine import Machine
+from kvxfer.protocol.state import Access
+from kvxfer.util import limits
 from tests.soak.pool import MOST_BLOCKS, POISON, SPEC, Pool, content
 
 WINDOW = 8  # jobs at one worker
@@ -48,13 +49,13 @@ class Job(NamedTuple):
     cancel_at: float | None
 
 
-def fail_without_fencing(life, attempt, error, origin=None):
+def fail_without_fencing(machine, id, error, origin=None):
     """The control: a failed transfer gives its blocks back at once, and stops nothing."""
-    if not attempt.error:
-        attempt.error = error
-        for leg in attempt.legs.values():
-            leg.running = leg.exposed = False
-        life._settle(attempt)
+    if (admission := machine.live.get(id)) and not admission.state.aborted:
+        admission.error, admission.state.aborted = error, True
+        for part in admission.state.peers.values():
+            part.access = Access.NONE
+        machine.handshake._settle(admission.state)
 
 
 class Worker:
@@ -187,7 +188,7 @@ def _text(path):
 
 def main(pipe, setup):
     logging.basicConfig(level=logging.ERROR)
-    kvxfer.protocol.common.REMEMBERED = REMEMBERED
+    limits.REMEMBERED = REMEMBERED
     if not setup.fencing:
-        kvxfer.protocol.common.Life.fail = fail_without_fencing
+        Machine.fail = fail_without_fencing
     Worker(pipe, setup).run()

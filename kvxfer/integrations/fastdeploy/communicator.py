@@ -1,4 +1,4 @@
-"""`RDMACommunicator`: the original's arguments and return codes, around our two ends."""
+"""`RDMACommunicator`: the original's arguments and return codes, around unreserved writes."""
 
 import logging
 import socket
@@ -10,9 +10,10 @@ from typing import Any
 from kvxfer.cache.kvcache import KVCache
 from kvxfer.cache.spec import PARTS
 from kvxfer.control.address import format_address, parse_address
+from kvxfer.endpoint.interface import Endpoint
 from kvxfer.errors import TransferError, printable
 from kvxfer.integrations.fastdeploy import environment, pool
-from kvxfer.integrations.fastdeploy.ends import Decode, Prefill
+from kvxfer.integrations.fastdeploy.writes import Writer, open_decode
 from kvxfer.util import checks
 
 log = logging.getLogger("kvxfer.fastdeploy")
@@ -59,17 +60,18 @@ class RDMACommunicator:
             sizes = block_number, block_bytes, scale_block_bytes
             by_part = dict(zip(PARTS, pointers, strict=True))
             cache = KVCache(pool.describe(by_part, *sizes, prefill_tp_size, prefill_tp_idx))
-            self._end: Prefill | Decode = (
-                Decode(cache, listen=_address(environment.listen_host(), port), **options)
-                if splitwise_role == "decode"
-                else Prefill(cache, **options)
+            self._writer = None if splitwise_role == "decode" else Writer(cache, **options)
+            self._endpoint: Endpoint = (
+                self._writer.endpoint
+                if self._writer
+                else open_decode(cache, listen=_address(environment.listen_host(), port), **options)
             )
         except ValueError as error:
             raise RuntimeError(str(error)) from None
         self._transport = options["transport"]
-        weakref.finalize(self, _close, self._end)
-        if self._end.address:
-            log.info("decode listens on %s", self._end.address)
+        weakref.finalize(self, _close, self._endpoint)
+        if self._endpoint.address:
+            log.info("decode listens on %s", self._endpoint.address)
 
     def connect(self, dst_ip: str, dst_port: str, dst_tp_size: int = 0) -> int:
         """Connect to a decode, unless connected. Returns 0, or logs why not and returns 2.
@@ -78,15 +80,15 @@ class RDMACommunicator:
         """
         address = _address(dst_ip, dst_port)
         try:
-            end = self._prefill()
-            size = end.cache.spec.tp_size
+            writer = self._prefill()
+            size = writer.endpoint.pool.spec.tp_size
             ranks, rest = divmod(size, checks.integer("dst_tp_size", dst_tp_size, 0) or size)
             if rest:
                 raise ValueError(f"dst_tp_size={dst_tp_size} must divide prefill_tp_size={size}")
-            if new := not end.joined(address):
-                # A link would keep dialing. The caller's one sending thread must not wait for that.
+            if new := not writer.joined(address):
+                # A connection would keep dialing. The caller's one sending thread must not wait for that.
                 socket.create_connection(parse_address(address), self._patience).close()
-            about = end.join(address, ranks, self._patience)
+            about = writer.join(address, ranks, self._patience)
         except (ValueError, OSError, TransferError) as error:
             log.error("cannot connect to %s: %s", printable(address), error)
             return _CONNECT_FAILED
@@ -96,8 +98,7 @@ class RDMACommunicator:
 
     def is_connected(self, dst_ip: str, dst_port: str) -> bool:
         """False from when decode has ended or gone silent, until the next `connect`."""
-        end = self._end
-        return isinstance(end, Prefill) and bool(end.joined(_address(dst_ip, dst_port)))
+        return bool(self._writer and self._writer.joined(_address(dst_ip, dst_port)))
 
     def write_cache(
         self,
@@ -121,22 +122,22 @@ class RDMACommunicator:
             return _WRITE_FAILED
         return 0
 
-    def _prefill(self) -> Prefill:
-        if not isinstance(self._end, Prefill):
+    def _prefill(self) -> Writer:
+        if not self._writer:
             raise ValueError("this end's splitwise_role is 'decode'")
-        return self._end
+        return self._writer
 
 
 def _address(host: object, port: object) -> str:
     return format_address(str(host).strip("[]"), port)  # type: ignore[arg-type]
 
 
-def _close(end: Prefill | Decode) -> None:
+def _close(endpoint: Endpoint) -> None:
     # The cycle collector may run on a thread of ours, which closing waits for.
     if threading.current_thread().name.startswith("kvxfer"):
-        threading.Thread(target=end.close).start()
+        threading.Thread(target=endpoint.close).start()
     else:
-        end.close()
+        endpoint.close()
 
 
 def _log_everything() -> None:

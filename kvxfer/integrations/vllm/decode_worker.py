@@ -7,9 +7,12 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 
 from kvxfer import Transfer
-from kvxfer.integrations.vllm.ends import DecodeEnd, Renewals, content_tag
+from kvxfer.endpoint.arguments import expect_request
+from kvxfer.endpoint.local import Options
+from kvxfer.endpoint.receiving import ReceivingEndpoint
 from kvxfer.integrations.vllm.layout import Layout
 from kvxfer.integrations.vllm.params import TransferKey
+from kvxfer.integrations.vllm.renewals import Renewals
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Claim, Load, Report, Step
 
@@ -46,13 +49,13 @@ class DecodeWorker:
 
     def open(self) -> None:
         """Start, or start again after `close`."""
-        self._receiver = DecodeEnd(
-            self._layout.cache,
-            listen=None,
+        options = Options(
+            by_content=True,
             registry=self._registry,
             copy_at_end=self._settings.copy_at_end,
             **self._settings.common,
         )
+        self._receiver = ReceivingEndpoint(self._layout.cache, options)
 
     def close(self) -> None:
         self._receiver.close()
@@ -123,15 +126,13 @@ class DecodeWorker:
             self._miss(load, "its id was used before")
             return
         try:
-            transfer = self._receiver.expect(
-                id,
-                self._layout.blocks(load.tables, key.num_tokens),
-                key.num_tokens,
-                skip_tokens=load.skip,
-                timeout=self._settings.timeout,
-                tag=content_tag(key, self._layout, self._adapters),
-                source=load.sources,
+            pool, timeout = self._receiver.pool, self._settings.timeout
+            blocks = self._layout.blocks(load.tables, key.num_tokens)
+            request = expect_request(
+                pool, id, blocks, key.num_tokens, load.skip, timeout, key.tag, load.sources
             )
+            contents = key.all_contents(self._layout.names_digest, self._adapters)
+            transfer = self._receiver.expect(request._replace(contents=contents))
         except ValueError as error:
             log.warning("cannot load %s: %s", key.name, error)
             self._decline(key, load.sources)
@@ -165,7 +166,7 @@ class DecodeWorker:
             else:
                 # A prefill rank that owes us nothing ignores a refusal, but is done once asked.
                 self._receiver.claim(id, sources, self._settings.timeout)
-                self._receiver.reject(id, "decode does not want it", source=sources)
+                self._receiver.reject(id, "decode does not want it", sources)
 
     def _forget_claim(self, key: TransferKey) -> None:
         self._claims.remove(key.name)

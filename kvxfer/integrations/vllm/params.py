@@ -5,7 +5,7 @@ Clients write these fields, so each is checked. docs/vllm.md has the routers' di
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kvxfer.control.address import format_address, parse_address
@@ -32,6 +32,11 @@ class TransferKey(NamedTuple):
     contents: Contents = {}  # noqa: RUF012
     adapter: Any = None
     """vLLM's LoRARequest. Only the workers know what it has loaded."""
+
+    def all_contents(self, names_digest: str, adapters: Callable[[Any], str]) -> Contents:
+        """Add what only a worker knows: its layers' names, and what the adapter has loaded."""
+        adapter = "none" if self.adapter is None else adapters(self.adapter)
+        return {**self.contents, "layers": {"name": names_digest}, "adapter": {"content": adapter}}
 
     @property
     def first_id(self) -> str:

@@ -10,9 +10,13 @@ from prometheus_client import CollectorRegistry
 
 from kvxfer import Transfer, TransferError
 from kvxfer.control.address import format_address, parse_address
-from kvxfer.integrations.vllm.ends import PrefillEnd, Renewals, content_tag
+from kvxfer.endpoint.arguments import send_request
+from kvxfer.endpoint.local import Options
+from kvxfer.endpoint.sending import SendingEndpoint
+from kvxfer.endpoint.transfer import slots_of
 from kvxfer.integrations.vllm.layout import Layout
 from kvxfer.integrations.vllm.params import TransferKey
+from kvxfer.integrations.vllm.renewals import Renewals
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Report, Step
 
@@ -49,9 +53,8 @@ class PrefillWorker:
     def open(self) -> None:
         """Start, or start again on the same port after `close`."""
         listen = format_address(self._settings.host, self._port)
-        self._sender = PrefillEnd(
-            self._layout.cache, listen=listen, registry=self._registry, **self._settings.common
-        )
+        options = Options(listen, registry=self._registry, by_content=True, **self._settings.common)
+        self._sender = SendingEndpoint(self._layout.cache, options)
         self.address = self._sender.address
         self._port = self._port or parse_address(self.address)[1]
 
@@ -99,7 +102,7 @@ class PrefillWorker:
                 (computed if chunk.computed else self._computing).append(transfer)
         if computed:
             for layer in self._layout.layers.values():
-                self._sender.ready(layer, computed)
+                self._sender.publish(layer, slots_of(computed))
         if self._computing:
             self._layers_due = dict(self._layout.layers)
         for request in step.held:
@@ -108,15 +111,16 @@ class PrefillWorker:
         self._unclaimed.update(step.held)
         for request in step.evicted:
             if transfer := self._sends.get(request, (None, None))[1]:
-                self._sender.evict(transfer)
+                full = TransferError("limit", "prefill could hold the cache no longer")
+                self._sender.cancel(transfer, full)
 
     def save(self, name: str) -> None:
-        """Announce a layer whose writes for this step have all been queued."""
+        """Publish a layer whose writes for this step have all been queued."""
         if (layer := self._layers_due.pop(name, None)) is not None:
-            self._sender.ready(layer, self._computing)
+            self._sender.publish(layer, slots_of(self._computing))
 
     def end(self) -> None:
-        """Announce the layers that had no hook: states, indexers, or all of a replayed graph."""
+        """Publish the layers that had no hook: states, indexers, or all of a replayed graph."""
         for name in list(self._layers_due):
             self.save(name)
         self._computing = []
@@ -144,7 +148,7 @@ class PrefillWorker:
                 chunk, transfer = self._sends.get(request, (None, None))
                 if chunk and self._sender.failure(chunk.key.whole_request.first_id):
                     report.refused.append(request)
-                elif transfer and self._sender.claimed(transfer):
+                elif transfer and self._sender.claimed(transfer.id):
                     report.claimed.append(request)
             self._unclaimed.difference_update(report.refused, report.claimed)
         return report
@@ -155,14 +159,12 @@ class PrefillWorker:
         earlier, transfer = self._sends.get(chunk.request, (None, None))
         try:
             if earlier is None:
-                transfer = self._sender.send(
-                    key.second_id if chunk.second else key.first_id,
-                    blocks=blocks,
-                    num_tokens=key.num_tokens,
-                    timeout=timeout,
-                    tag=content_tag(key, self._layout, self._adapters),
-                    upto=chunk.upto,
+                id, pool = key.second_id if chunk.second else key.first_id, self._sender.pool
+                request = send_request(
+                    pool, id, None, blocks, key.num_tokens, timeout, key.tag, chunk.upto
                 )
+                contents = key.all_contents(self._layout.names_digest, self._adapters)
+                transfer = self._sender.send(request._replace(contents=contents))
             elif transfer is not None:
                 transfer.extend(blocks=blocks, upto=chunk.upto)
         except ValueError as error:

@@ -8,7 +8,7 @@ HOST = "127.0.0.2"  # the end's own two ports, on another loopback address
 
 
 def data_port(end):
-    return end.end._home.transports.usable["tcp"]._listener.getsockname()[1]
+    return end.end._endpoint._context.transports.usable["tcp"]._listener.getsockname()[1]
 
 
 class Relay:

@@ -64,11 +64,11 @@ def timed(call, *args):
 
 def go_deaf(end):
     """Stop the control thread, but not the lanes: the worst order in which threads can wake."""
-    end.end._reactor.__enter__()
+    end.end._endpoint.reactor.__enter__()
 
 
 def hear_again(end):
-    end.end._reactor.__exit__()
+    end.end._endpoint.reactor.__exit__()
 
 
 def finished_ids(end):

@@ -3,6 +3,7 @@
 import dataclasses
 
 from kvxfer import KVCache
+from kvxfer.protocol.state import Phase
 from tests.endpoint.faults.support import (
     DST,
     SPEC,
@@ -41,8 +42,9 @@ def test_a_destination_that_differs_fails_both_ends_and_names_the_layer(cluster)
 
 
 def has_confirmed(end, id):
-    with end.end._reactor:
-        return all(leg.confirm for leg in end.end._life.live[id].legs.values())
+    with end.end._endpoint.reactor:
+        parts = end.end._endpoint._machine.live[id].state.peers.values()
+        return all(part.phase is Phase.CONFIRMED for part in parts)
 
 
 @on("shm", "cuda-ipc")

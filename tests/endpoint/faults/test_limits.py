@@ -3,11 +3,9 @@
 from contextlib import ExitStack
 
 import pytest
-from kvxfer.life import common
 
 from kvxfer import CacheSpec, Network
-from kvxfer.control import manager as switchboard
-from kvxfer.control import zmq_socket as port
+from kvxfer.control import manager, zmq_socket
 from kvxfer.util import limits
 from tests.endpoint.faults.script import Script
 from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, begin, move, on, outcomes
@@ -52,14 +50,14 @@ def test_ten_thousand_transfers_are_in_flight_at_once(cluster):
 
 
 def lower(end, module, name, value):
-    setattr({"life": common, "switchboard": switchboard, "port": port}[module], name, value)
+    setattr({"limits": limits, "manager": manager, "socket": zmq_socket}[module], name, value)
 
 
 @on("tcp")
 def test_256_peers_are_served_and_one_past_the_limit_is_told_so(cluster):
     receiver = cluster.receiver(SPEC, network=Network(peer_timeout=NEVER))
     sender, late = cluster.sender(SPEC), cluster.sender(SPEC)
-    receiver.run(lower, "switchboard", "MAX_PEERS", 257)
+    receiver.run(lower, "manager", "MAX_PEERS", 257)
     with ExitStack() as stack:
         for _ in range(256):
             assert stack.enter_context(Script(receiver.address)).hello(SPEC)["type"] == "hello"
@@ -74,7 +72,7 @@ def test_256_peers_are_served_and_one_past_the_limit_is_told_so(cluster):
 @pytest.mark.parametrize("full", [0, 1], ids=["sender", "receiver"])
 def test_a_transfer_past_the_limit_is_refused_and_the_others_carry_on(pair, full):
     sender, receiver = pair
-    pair[full].run(lower, "life", "MAX_TRANSFERS", 1)
+    pair[full].run(lower, "limits", "MAX_TRANSFERS", 1)
     begin(sender, receiver, "a")
     sender.send("b", receiver.address, SRC, TOKENS, timeout=NEVER)
     assert sender.outcome("b") == "limit" and "at most 1 " in sender.on("b", "error").message
@@ -94,7 +92,7 @@ def renew_often(end, id):
 @pytest.mark.parametrize("talker", [0, 1], ids=["dialer", "listener"])
 def test_the_queue_to_a_peer_that_reads_nothing_is_bounded(cluster, talker):
     ends, id = (cluster.sender(SPEC), cluster.receiver(SPEC)), "x" * limits.MAX_ID_CHARS
-    ends[talker].run(lower, "port", "MAX_QUEUED_MESSAGES", 100)
+    ends[talker].run(lower, "socket", "MAX_QUEUED_MESSAGES", 100)
     kind = ("Sender", "Receiver")[talker]
     ends[talker].start(kind, SPEC, 32, cluster.path, network=Network(peer_timeout=NEVER))
     begin(*ends, id)
@@ -106,7 +104,7 @@ def test_the_queue_to_a_peer_that_reads_nothing_is_bounded(cluster, talker):
 @on("tcp")
 def test_a_message_past_the_limit_ends_its_link_unread(cluster):
     sender, receiver = cluster.sender(SPEC), cluster.receiver(SPEC)
-    receiver.run(lower, "port", "MAX_MESSAGE_BYTES", 1 << 20)
+    receiver.run(lower, "socket", "MAX_MESSAGE_BYTES", 1 << 20)
     receiver.start("Receiver", SPEC, 32, cluster.path, network=Network(peer_timeout=NEVER))
     with Script(receiver.address) as script:
         script.hello(SPEC)

@@ -12,13 +12,14 @@ from tests.harness.ends import until
 def make_the_stream_busy(end):
     """A fake event: the next `expect` finds work ahead of it."""
     end.gates = []
-    end.end._watcher = types.SimpleNamespace(gate=lambda _, ticket: end.gates.append(ticket))
+    watcher = types.SimpleNamespace(gate=lambda _, mark: end.gates.append(mark))
+    end.end._endpoint._order.watcher = watcher
 
 
 def clear_and_pass_the_gate(end):
     end.poison()
-    with end.end._reactor:
-        end.end._gate_passed(*end.gates)
+    with end.end._endpoint.reactor:
+        end.end._endpoint._order.passed(*end.gates)
 
 
 @WITHOUT_GPU

@@ -169,11 +169,11 @@ def healthz(address):
 
 
 def break_a_handler(end):
-    end.end._reactor.soon(lambda: 1 / 0)
+    end.end._endpoint.reactor.soon(lambda: 1 / 0)
 
 
 def stop_the_loop(end):
-    end.end._reactor.soon(end.end._reactor.loop.stop)
+    end.end._endpoint.reactor.soon(end.end._endpoint.reactor.loop.stop)
 
 
 @on("shm", "tcp")

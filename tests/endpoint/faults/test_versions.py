@@ -4,7 +4,7 @@ import msgpack
 import pytest
 
 from kvxfer import CacheSpec, Network
-from kvxfer.protocol import wire
+from kvxfer.protocol import codec, messages
 from tests.endpoint.faults.script import Script, recording
 from tests.endpoint.faults.support import NEVER, SPEC, SRC, TOKENS, move, on
 
@@ -64,20 +64,25 @@ def test_a_sender_serves_a_recorded_receiver_of_version_1(cluster):
 
 def become_version(end, version, oldest):
     """A later release: it has more fields in every message."""
-    wire.VERSION, wire.OLDEST_VERSION, encode = version, oldest, wire.encode
+    messages.VERSION, messages.OLDEST_VERSION, encode = version, oldest, codec.encode
 
     def with_more(message):
+        message = msgpack.unpackb(encode(message))
         if pool := message.get("pool"):
             message["pool"] = pool | {"novel": 1, "spec": pool["spec"] | {"novel": 1}}
         return encode(message | {"novel": {"field": [1.5, None]}})
 
-    wire.encode = with_more
+    codec.encode = with_more
+
+
+class Novel(messages.Message):
+    id: int
 
 
 def say_something_new(end):
-    with end.end._reactor:
-        for peer in end.end._home.peers:
-            peer.send({"type": "novel", "id": 7})
+    with end.end._endpoint.reactor:
+        for each in end.end._endpoint._context.connections.values():
+            each.connection.send(Novel(7))
 
 
 def upgraded(cluster, newer, version, oldest):
@@ -89,7 +94,7 @@ def upgraded(cluster, newer, version, oldest):
 
 @pytest.mark.parametrize("newer", [0, 1], ids=["sender", "receiver"])
 def test_a_later_release_that_still_speaks_our_version_works(cluster, newer):
-    ends = upgraded(cluster, newer, wire.VERSION + 1, wire.VERSION)
+    ends = upgraded(cluster, newer, messages.VERSION + 1, messages.VERSION)
     move(*ends, "a")
     ends[newer].run(say_something_new)
     move(*ends, "b", seed=1)
@@ -102,5 +107,5 @@ def test_a_refusal_names_both_versions(cluster, newer):
     sender.send("a", receiver.address, SRC, TOKENS)
     assert sender.outcome("a") == "protocol"
     message = sender.on("a", "error").message
-    assert f"version {wire.VERSION}" in message and "version 99" in message
+    assert f"version {messages.VERSION}" in message and "version 99" in message
     assert receiver.metric("kvxfer_refused_peers_total", reason="protocol") == 1

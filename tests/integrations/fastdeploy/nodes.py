@@ -87,7 +87,7 @@ class Node:
         self.comm = load_module().RDMACommunicator(role, 0, port, *rest)
 
     def port(self):
-        return (self.comm._end.address or ":0").rpartition(":")[2]
+        return (self.comm._endpoint.address or ":0").rpartition(":")[2]
 
     def connect(self, port, *tp_size):
         return self.comm.connect(HOST, port, *tp_size)
@@ -103,7 +103,7 @@ class Node:
             return list(threads.map(lambda each: self.write(*each), writes))
 
     def peers(self):
-        return self.comm._end.status()["peers"]
+        return self.comm._endpoint.status()["peers"]
 
     def logged(self):
         lines, self.log.buffer = self.log.buffer, []

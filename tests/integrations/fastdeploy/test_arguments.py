@@ -132,7 +132,7 @@ def test_decode_checks_block_ids_itself(local, make, monkeypatch):
     small = POOL._replace(blocks=6)
     decode, prefill = local.start("decode", small), make()
     assert prefill.connect(HOST, decode.at) == 0
-    monkeypatch.setattr("kvxfer.integrations.fastdeploy.ends._check_range", lambda *_: None)
+    monkeypatch.setattr("kvxfer.integrations.fastdeploy.writes._check_range", lambda *_: None)
     assert prefill.write_cache(HOST, decode.at, [0], [6], 0) == -1
     assert np.array_equal(decode.contents(), small.contents())
 
@@ -171,13 +171,13 @@ def test_only_a_prefill_connects_and_only_to_an_address(make):
 
 def test_the_port_is_held_until_the_object_goes(make):
     decode = make("decode")
-    host, port = decode._end.address.split(":")
+    host, port = decode._endpoint.address.split(":")
     assert host == HOST
     with pytest.raises(RuntimeError, match="in use"):
         make("decode", port=port)
     del decode
     gc.collect()
-    assert make("decode", port=port)._end.address == f"{HOST}:{port}"
+    assert make("decode", port=port)._endpoint.address == f"{HOST}:{port}"
 
 
 def test_listening_beyond_loopback_needs_a_secret(make, monkeypatch):

@@ -1,0 +1,180 @@
+"""The calls that `Sender`, `Receiver` and `Client` share. Each checks, and asks the endpoint."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from kvxfer.cache.kvcache import KVCache
+from kvxfer.endpoint.arguments import expect_request, read_addresses, send_request
+from kvxfer.endpoint.interface import Endpoint
+from kvxfer.endpoint.transfer import Offer, Transfer, slots_of
+from kvxfer.plan.tables import Blocks
+from kvxfer.protocol.messages import Tag
+from kvxfer.util import checks
+
+E = TypeVar("E", bound=Endpoint)
+
+
+class View(Generic[E]):
+    def __init__(self, cache: KVCache, endpoint: E) -> None:
+        self.cache = cache
+        """The pool that blocks are sent from or received into."""
+        self.address = endpoint.address
+        """Where peers reach this endpoint, as "host:port". It is None if it does not listen."""
+        self._endpoint = endpoint
+
+    @property
+    def healthy(self) -> bool:
+        """False once it is closed, or a background thread, the device or its daemon has failed."""
+        return self._endpoint.healthy
+
+    @property
+    def draining(self) -> bool:
+        """True once new transfers are refused: after `drain`, `close` or a failure."""
+        return self._endpoint.draining
+
+    def finished(self) -> list[Transfer]:
+        """Return each of its transfers that has ended since the last call. This does not block."""
+        return self._endpoint.finished()
+
+    def connect(self, address: str, timeout: float = 30) -> dict[str, Any]:
+        """Connect to a peer now, and not in the first transfer. Return its entry of `status()`.
+
+        A sender's call also chooses the transport. It blocks for up to `timeout` seconds, and
+        raises TransferError if the peer does not answer or does not fit.
+        """
+        seconds = checks.seconds("timeout", timeout)
+        (address,) = read_addresses("address", [address])
+        return self._endpoint.connect(address, seconds)
+
+    def status(self) -> dict[str, Any]:
+        """Return the peers and the transfers in flight, as data fit for JSON.
+
+        A `Client` gets the whole daemon's, with its pool and its attached programs.
+        """
+        return self._endpoint.status()
+
+    def drain(self, timeout: float = 30) -> bool:
+        """Refuse new transfers, and wait up to `timeout` seconds for those in flight.
+
+        Returns whether all have ended. New transfers fail as `closed` from here on.
+        """
+        return self._endpoint.drain(checks.patience(timeout))
+
+    def close(self) -> None:
+        """Fail what is in flight, and return once nothing can touch its blocks.
+
+        Leaving a `with` block calls it, and so does the interpreter's exit. A `Client` also waits
+        for the GPU and frees its blocks: the tensors stay mapped, but are other programs' now.
+        """
+        self._endpoint.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _needs(self, sending: bool, what: str) -> E:
+        if self._endpoint.sending is not sending:
+            wanted, actual = ("prefill", "decode") if sending else ("decode", "prefill")
+            raise ValueError(f"`{what}` needs a {wanted} daemon, but this one is a {actual}")
+        return self._endpoint
+
+
+class Sends(View[E]):
+    def send(
+        self,
+        id: str,
+        to: str | Sequence[str] | None = None,
+        blocks: Blocks | None = None,
+        num_tokens: int | None = None,
+        timeout: float = 30,
+        *,
+        tag: Tag = None,
+        upto: int | None = None,
+        has_payload: bool = False,
+    ) -> Transfer:
+        """Offer a request's cache, and return at once. Each layer leaves after its `ready`.
+
+        Every prefill rank makes the same call. Once a layer is ready, do not change or free its
+        blocks until the transfer is done. A bad argument raises ValueError; any other refusal
+        fails the transfer that is returned.
+
+        id: names the transfer at both sides. It serves once, so a retry takes a new one.
+        to: the receiver's address, or one for each decode rank. Without it, the sender must
+            listen, and receivers ask for the cache by `expect(source=...)`.
+        blocks: required. `blocks[i]` holds the tokens from `i * block_size` on. A spec with
+            several groups takes a dict with such a table for each.
+        num_tokens: required. It must equal the receiver's.
+        timeout: the seconds after which the transfer fails as `expired`, unless it is renewed.
+        tag: text, bytes or an integer that must equal the receiver's, such as the prompt's hash.
+        upto: for chunked prefill, the token at which the first chunk ends. `Transfer.extend`
+            begins each later chunk.
+        has_payload: promises a call of `Transfer.set_payload`.
+        """
+        endpoint = self._needs(True, "send")
+        return endpoint.send(
+            send_request(endpoint.pool, id, to, blocks, num_tokens, timeout, tag, upto, has_payload)
+        )
+
+    def ready(self, layer: int, transfers: Iterable[Transfer]) -> None:
+        """Do `Transfer.ready` for a whole batch, with one CUDA event and no message.
+
+        If it raises ValueError, the layer is ready for none of them.
+        """
+        self._needs(True, "ready").publish(layer, slots_of(transfers))
+
+
+class Receives(View[E]):
+    def expect(
+        self,
+        id: str,
+        blocks: Blocks,
+        num_tokens: int,
+        skip_tokens: int = 0,
+        timeout: float = 30,
+        *,
+        tag: Tag = None,
+        source: str | Sequence[str] | None = None,
+    ) -> Transfer:
+        """Reserve blocks for a request, and return at once. It may come before or after `send`.
+
+        The blocks are written only after the work queued so far on the current CUDA stream. Do not
+        read, write or free them until the transfer is done. A bad argument raises ValueError; any
+        other refusal fails the transfer that is returned.
+
+        id: the sender's id. It serves once, so a retry takes a new one.
+        blocks: `blocks[i]` takes the tokens from `i * block_size` on. A spec with several groups
+            takes a dict with such a table for each.
+        num_tokens: the request's whole length. It must equal the sender's.
+        skip_tokens: how many of the first tokens are here already. They are neither sent nor
+            written, and if that is all of them, the transfer succeeds at once.
+        timeout: the seconds after which the transfer fails as `expired`, unless it is renewed.
+        tag: must equal the sender's.
+        source: the address of every prefill rank, if they listen and were not told ours.
+        """
+        endpoint = self._needs(False, "expect")
+        return endpoint.expect(
+            expect_request(endpoint.pool, id, blocks, num_tokens, skip_tokens, timeout, tag, source)
+        )
+
+    def offers(self) -> list[Offer]:
+        """Return the sends that nobody expects yet, oldest first."""
+        return self._needs(False, "offers").offers()
+
+    def reject(self, id: str, why: str = "", *, source: str | Sequence[str] | None = None) -> None:
+        """Turn a send down, now or when it comes, so that it fails as `rejected`.
+
+        `why` goes into the error's message. Listening senders in `source` are told at once.
+        A `Client` of a prefill daemon does what `Sender.reject` does, and a `Client` never
+        rejects another program's transfer.
+        """
+        checks.transfer_id(id)
+        if addresses := read_addresses("source", source):
+            self._needs(False, "source")
+        self._endpoint.reject(id, why, addresses)
+
+
+def endpoint_of(view: View[E]) -> E:
+    """For the parts of kvxfer that need more of an endpoint than its users do."""
+    return view._endpoint

@@ -1,0 +1,95 @@
+"""A caller's arguments become a request here, or a ValueError that names the wrong one."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from kvxfer.cache.memory import Placement
+from kvxfer.control.address import parse_address
+from kvxfer.plan.tables import Blocks, read_tables, used_entries
+from kvxfer.protocol.messages import Tag, check_tag
+from kvxfer.protocol.requests import ExpectRequest, SendRequest
+from kvxfer.util import checks
+from kvxfer.util.limits import MAX_PEERS, MAX_TOKENS
+
+Addresses = str | Sequence[str] | None
+
+
+def send_request(
+    pool: Placement,
+    id: str,
+    to: Addresses,
+    blocks: Blocks | None,
+    num_tokens: int | None,
+    timeout: float,
+    tag: Tag = None,
+    upto: int | None = None,
+    has_payload: bool = False,
+) -> SendRequest:
+    checks.transfer_id(id)
+    num_tokens = checks.integer("num_tokens", num_tokens, 1, MAX_TOKENS)
+    upto = num_tokens if upto is None else checks.integer("upto", upto, 1, num_tokens)
+    timeout = checks.seconds("timeout", timeout)
+    check_tag(tag)
+    addresses, tables = read_addresses("to", to), read_tables(pool, blocks, num_tokens, 0, upto)
+    return SendRequest(id, addresses, tables, num_tokens, timeout, tag, upto, bool(has_payload))
+
+
+def expect_request(
+    pool: Placement,
+    id: str,
+    blocks: Blocks,
+    num_tokens: int,
+    skip_tokens: int,
+    timeout: float,
+    tag: Tag,
+    source: Addresses,
+) -> ExpectRequest:
+    checks.transfer_id(id)
+    num_tokens = checks.integer("num_tokens", num_tokens, 1, MAX_TOKENS)
+    skip = checks.integer("skip_tokens", skip_tokens, 0, num_tokens)
+    timeout = checks.seconds("timeout", timeout)
+    check_tag(tag)
+    addresses = read_addresses("source", source)
+    for group in pool.spec.held_groups if 0 < skip < num_tokens else ():
+        if group.opaque and not group.state and skip % group.block_size:
+            raise ValueError(
+                f"skip_tokens must be whole blocks of {group.block_size} in the layout "
+                f"{group.layout!r}, not {skip}"
+            )
+    tables = read_tables(pool, blocks, num_tokens, skip, num_tokens)
+    return ExpectRequest(id, tables, num_tokens, skip, timeout, tag, addresses)
+
+
+def next_chunk(pool: Placement, last: SendRequest, blocks: Blocks, upto: int) -> SendRequest:
+    """Return a send's request as `extend` leaves it."""
+    if last.upto == last.num_tokens:
+        raise ValueError(f"transfer {last.id!r} covers all its {last.num_tokens} tokens already")
+    upto = checks.integer("upto", upto, last.upto + 1, last.num_tokens)
+    tables = read_tables(pool, blocks, last.num_tokens, 0, upto)
+    for group in pool.spec.held_groups:
+        used = used_entries(group, last.num_tokens, 0, last.upto)
+        if not np.array_equal(last.tables[group.name][used], tables[group.name][used]):
+            raise ValueError(f"blocks changes entries of {last.id!r} that were given before")
+    return last._replace(tables=tables, upto=upto)
+
+
+def read_addresses(name: str, given: Addresses) -> list[str]:
+    if given is None:
+        return []
+    listed: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
+    if not listed:
+        raise ValueError(f"{name} lists no address")
+    for address in listed:
+        if not (_port_of(address) if isinstance(address, str) else parse_address(address)):
+            raise ValueError(f"{name} cannot have port 0, as in {address!r}")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"{name} lists an address twice: {listed}")
+    return listed
+
+
+@lru_cache(MAX_PEERS)
+def _port_of(address: str) -> int:
+    return parse_address(address)[1]

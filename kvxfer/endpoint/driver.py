@@ -1,0 +1,35 @@
+"""Gives a machine its inputs under the lock, and carries out its actions."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from kvxfer.control.reactor import Reactor
+from kvxfer.protocol.machine import Machine
+
+M = TypeVar("M", bound=Machine[Any])
+
+
+class Driver(Generic[M]):
+    """`with driver as machine:` takes the lock and tells the time. Its end runs the actions.
+
+    They run on the calling thread, so that a message leaves at once, and does not wait for the
+    control thread to win the GIL. An action may enter the driver again.
+    """
+
+    def __init__(self, reactor: Reactor, machine: M) -> None:
+        self.handlers: dict[type, Callable[[Any], object]] = {}
+        """What carries out each class of action."""
+        self._reactor, self._machine = reactor, machine
+
+    def __enter__(self) -> M:
+        self._reactor.__enter__()
+        self._machine.set_time(time.monotonic())
+        return self._machine
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for action in self._machine.outputs():
+                self.handlers[type(action)](action)
+        finally:
+            self._reactor.__exit__()

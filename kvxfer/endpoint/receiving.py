@@ -1,0 +1,101 @@
+"""The local endpoint that receives."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kvxfer.cache.kvcache import KVCache
+from kvxfer.endpoint.local import LocalEndpoint, Options
+from kvxfer.endpoint.transfer import Offer, Transfer
+from kvxfer.protocol import messages
+from kvxfer.protocol.actions import Complete, Offered
+from kvxfer.protocol.receiving import ReceiveMachine
+from kvxfer.protocol.requests import ExpectRequest
+
+
+class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
+    """Two optional functions hear of each offer that is not expected.
+
+    on_offer: is called outside the lock.
+    accept: is called under it, and returns the request with which to expect the offer at once.
+        An exception from it counts as the sender's breach of the protocol.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        options: Options,
+        on_offer: Callable[[Offer], object] | None = None,
+        accept: Callable[[messages.Offer], ExpectRequest] | None = None,
+    ) -> None:
+        super().__init__(cache, options, ReceiveMachine, sending=False)
+        self.exact_windows: set[str] = set()
+        """With `by_content`: the ids whose windows came without the earlier rows of their first
+        block. The caller removes each."""
+        self._on_offer, self._accept = on_offer, accept
+        self._driver.handlers[Offered] = self._offered
+        self._start()
+
+    def expect(self, request: ExpectRequest, gated: bool | None = None) -> Transfer:
+        """If `gated`, nothing is written until `open_gate`. By default, the current stream decides."""
+        if not (request.source or self.address or self._accept):
+            raise ValueError("expect needs `source`, as the Receiver was made with listen=None")
+        with self._driver as machine:
+            self._handles.check_id(request.id)
+            mark = self._order.mark() if gated is None and not self._closed else 0
+            transfer = self._handles.add(self, request, None)
+            if mark:
+                self._order.waiting[mark] = partial(self.open_gate, transfer)
+            self._began(request.timeout)
+            machine.expect(
+                request, bool(gated or mark), *self._dial(request.source, request.timeout)
+            )
+        self.reactor.stay_awake()
+        return transfer
+
+    def open_gate(self, transfer: Transfer) -> None:
+        with self._driver as machine:
+            if self._handles.of(transfer):
+                machine.handshake.gate_passed(machine.live[transfer.id].state)
+
+    def offers(self) -> list[Offer]:
+        with self.reactor:
+            waiting = self._machine.unexpected().items()
+            return [Offer(id, identity.num_tokens, identity.tag) for id, identity in waiting]
+
+    def claim(self, id: str, source: Sequence[str], seconds: float) -> None:
+        """Ask for an id before `expect`. Each call keeps the senders' blocks for `seconds`."""
+        with self._driver as machine:
+            peers, error = self._dial(source, seconds)
+            if not error:  # which `expect` will report
+                machine.claim(id, seconds, peers)
+
+    def unoffered(self, id: str) -> bool:
+        """Whether a claim stands, and no sender has begun on it."""
+        with self.reactor:
+            admission = self._machine.live.get(id)
+            return bool(admission and not admission.state.offered)
+
+    def postpone(self, transfer: Transfer) -> bool:
+        """End a transfer that nobody has offered yet, and leave its id claimed."""
+        with self.reactor:
+            with self._driver as machine:
+                if not (self._handles.of(transfer) and machine.postpone(transfer.id)):
+                    return False
+            self._handles.free_id(transfer.id)
+        return True
+
+    def _offered(self, action: Offered) -> None:
+        offer = action.offer
+        if self._accept:
+            self.expect(self._accept(offer), gated=False)
+        elif self._on_offer:
+            self.reactor.defer(self._on_offer, Offer(offer.id, offer.tokens, offer.tag))
+
+    def _complete(self, action: Complete) -> None:
+        if self._options.by_content and not action.error:
+            overlaps = (
+                o for peer in action.state.peers if peer.layout for o in peer.layout.overlaps
+            )
+            if any(overlap.dst.window and not overlap.whole_blocks for overlap in overlaps):
+                self.exact_windows.add(action.state.id)
+        super()._complete(action)

@@ -1,0 +1,59 @@
+"""The local endpoint that sends."""
+
+import threading
+
+from kvxfer.cache.kvcache import KVCache
+from kvxfer.endpoint.local import LocalEndpoint, Options
+from kvxfer.endpoint.stream import Progress
+from kvxfer.endpoint.transfer import Transfer
+from kvxfer.native import _core
+from kvxfer.protocol.requests import SendRequest, Slot
+from kvxfer.protocol.sending import SendMachine
+from kvxfer.util.limits import MAX_TRANSFERS
+
+
+class SendingEndpoint(LocalEndpoint[SendMachine]):
+    def __init__(self, cache: KVCache, options: Options) -> None:
+        super().__init__(cache, options, SendMachine, sending=True)
+        assert self.progress_table is not None
+        table, layers = self.progress_table.native, cache.spec.held_layers
+        self._progress = Progress(table, range(MAX_TRANSFERS), layers, self._order)
+        self._start()
+
+    def send(self, request: SendRequest, slot: Slot | None = None) -> Transfer:
+        """With a `slot`, another process publishes the layers there."""
+        if not (request.to or self.address):
+            raise ValueError("send needs `to`, unless the Sender was made with `listen`")
+        with self._driver as machine:
+            self._handles.check_id(request.id)
+            peers, error = self._dial(request.to, request.timeout)
+            # Once we are closed, the table is unmapped.
+            own = (
+                _core.ProgressSlot() if slot or self._closed else self._progress.open(request.upto)
+            )
+            transfer = self._handles.add(self, request, own)
+            self._began(request.timeout)
+            error = error or (machine.refusal if self._closed else None)
+            machine.send(request, slot or Slot(own.slot, own.generation), peers, error)
+            # Any other caller has layers to publish first, and would have to share the GIL.
+            if threading.current_thread() is self.reactor.thread:
+                self.reactor.stay_awake()
+        return transfer
+
+    def keep(self, id: str, seconds: float) -> None:
+        """Keep a send alive, and also the receivers that wait for one which has not begun."""
+        with self._driver as machine:
+            machine.keep(id, seconds)
+
+    def claimed(self, id: str) -> bool:
+        """Whether a receiver has asked for a send, or may be one that asks late."""
+        with self.reactor:
+            return self._machine.claimed(id)
+
+    def _extend(self, request: SendRequest) -> None:
+        with self._driver as machine:
+            machine.handshake.extend(machine.live[request.id].state, request.tables, request.upto)
+
+    def _set_payload(self, id: str, payload: bytes) -> None:
+        with self._driver as machine:
+            machine.handshake.set_payload(machine.live[id].state, payload)

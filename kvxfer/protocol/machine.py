@@ -1,0 +1,306 @@
+"""What both endpoints decide around the handshake: admission, deadlines, failure and fencing."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+from kvxfer.errors import TransferError
+from kvxfer.plan.layout_map import LayoutMap
+from kvxfer.protocol.actions import Action, CloseChannel, Complete, Send
+from kvxfer.protocol.contents import Identity
+from kvxfer.protocol.handshake import notices
+from kvxfer.protocol.handshake.base import Handshake, S
+from kvxfer.protocol.messages import Fail, Hangup, Message, Open, Record, Renew, Want, peer_error
+from kvxfer.protocol.peer import Peer, Profile, as_peer
+from kvxfer.protocol.state import Access, ChannelState, PeerState, Phase
+from kvxfer.util import limits
+
+DRAIN_SECONDS = 1.0
+"""How long a failed transfer waits for access to end before it fences the channels."""
+
+
+@dataclass(slots=True, eq=False)
+class Admission(Generic[S]):
+    """What the machine adds to a transfer's state."""
+
+    state: S
+    called: bool = False
+    """The caller has a handle on it. Until then, only a peer or a claim has named it."""
+    error: TransferError | None = None
+    retried: tuple[PeerState, ...] = ()
+    """Each peer's part is offered again once."""
+    missing: dict[int, set[int]] | None = None
+    """At a sender, by decode rank: our layers that no receiver has asked for, once one has."""
+
+
+class Outcome(NamedTuple):
+    """What is remembered of an id that has ended."""
+
+    error: TransferError | None = None
+    full_hit: Identity | None = None
+    """The receiver had every token already, and acknowledges the offers that come later."""
+
+
+class Machine(ABC, Generic[S]):
+    """One endpoint's decisions. Call `set_time`, then any inputs, then exhaust `outputs`."""
+
+    handshake: Handshake[S]
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.peers: set[Peer] = set()
+        self.live: dict[str, Admission[S]] = {}
+        self.refusal: TransferError | None = None
+        """Once set, no new transfer starts."""
+        self.last_refused_peer = ""
+        """A likely cause, for the message of a transfer that expires."""
+        self._now = 0.0
+        self._actions: deque[Action] = deque()
+        self._ended: OrderedDict[str, Outcome] = OrderedDict()
+
+    def set_time(self, now: float) -> None:
+        self._now = self.handshake.now = now
+
+    def outputs(self) -> Iterator[Action]:
+        """Yield what is to be done. Inputs may be given between two actions."""
+        actions, waiting = self._actions, self.handshake.notices
+        while actions or waiting:
+            if actions:
+                yield actions.popleft()
+            else:
+                self._heed(waiting.popleft())
+
+    # From the caller.
+
+    def fail(self, transfer_id: str, error: TransferError, origin: PeerState | None = None) -> None:
+        """Stop a transfer on all sides but its `origin`. It ends once its blocks are safe."""
+        if (admission := self.live.get(transfer_id)) and self.handshake.abort(admission.state):
+            self._failed(admission, error, origin)
+
+    def renew(self, transfer_id: str, seconds: float) -> None:
+        if (admission := self.live.get(transfer_id)) and not admission.error:
+            admission.state.deadline = self._now + seconds
+            for peer, part in admission.state.peers.items():
+                if part.phase is not Phase.DONE:
+                    self._send(peer, Renew(transfer_id, seconds))
+
+    def keep(self, transfer_id: str, seconds: float) -> None:
+        """Like `renew`, but it never brings the deadline forward."""
+        if admission := self.live.get(transfer_id):
+            self.renew(transfer_id, max(seconds, admission.state.deadline - self._now))
+
+    def reject(self, transfer_id: str, error: TransferError, tell: Sequence[Peer] = ()) -> None:
+        """Fail an id, now or when it comes."""
+        admission = self.live.get(transfer_id)
+        for peer in tell:
+            if not admission or peer not in admission.state.peers:
+                self._refuse(peer, transfer_id, error)
+        if admission:
+            self.fail(transfer_id, error)
+        elif transfer_id not in self._ended:
+            self._remember(transfer_id, Outcome(error))
+
+    def refuse_new(self, error: TransferError) -> None:
+        self.refusal = error
+        for transfer_id, admission in self.live.items():
+            if not admission.called:
+                self.fail(transfer_id, error)
+
+    def failure(self, transfer_id: str) -> TransferError | None:
+        """Why an id has failed, if it has and is still remembered."""
+        known = self.live.get(transfer_id) or self._ended.get(transfer_id)
+        return known.error if known else None
+
+    def describe(self, transfer_id: str) -> str:
+        """A transfer's `state` in `status()`."""
+        admission = self.live[transfer_id]
+        if admission.error or not admission.called:
+            return "stopping" if admission.error else "offered"
+        parts = admission.state.peers.values()
+        return "moving" if any(p.attempt and p.phase >= Phase.GRANTED for p in parts) else "waiting"
+
+    # From the timer.
+
+    def tick(self) -> float:
+        """Act on the deadlines that have passed, and return the next one."""
+        for peer in self.peers:
+            peer.tick(self._now)
+        for admission in self.live.values():
+            state = admission.state
+            if state.deadline > self._now:
+                continue
+            if not admission.error:
+                what = f"transfer {state.id!r} ran out of time {self._waiting_for(admission)}"
+                self.fail(state.id, TransferError("expired", what))
+                continue
+            state.deadline = self._now + DRAIN_SECONDS
+            why = "the data path was cut, as a failed transfer did not stop in time"
+            for part in state.peers.values():
+                if part.access is not Access.NONE and part.channel:
+                    as_peer(part.peer).close_channel(part.channel.number, why, fenced=True)
+        return min((each.state.deadline for each in self.live.values()), default=float("inf"))
+
+    # From connections and channels.
+
+    def new_peer(self, address: str) -> Peer:
+        """Return the peer for a connection that is not open yet. Add it to `peers` if we dial."""
+        return Peer(address, self.profile, self._actions)
+
+    def connected(self, peer: Peer) -> None:
+        """The peer has passed `Peer.greet`."""
+        peer.is_open = True
+        self.peers.add(peer)
+        self.handshake.peer_changed(peer)
+
+    def received(self, peer: Peer, message: Message) -> None:
+        """Raises for a message that breaks the protocol; the connection must then end."""
+        if peer.refusal:
+            if isinstance(message, Want | Fail):
+                self.reject(message.id, peer.refusal, [peer] if isinstance(message, Want) else [])
+        elif isinstance(message, Record):
+            self.handshake.record(peer, message)
+        elif isinstance(message, Renew):
+            if (state := peer.transfers.get(message.id)) and not state.aborted:
+                state.deadline = max(state.deadline, self._now + message.seconds)
+        elif isinstance(message, Fail):
+            self._on_fail(peer, message)
+        elif isinstance(message, Hangup):
+            peer.on_hangup(message)
+        elif isinstance(message, Open) and not self.profile.sending:
+            peer.on_open(message)
+        else:
+            self._received_other(peer, message)
+
+    def disconnected(self, peer: Peer, error: TransferError) -> None:
+        peer.is_open = False
+        self.peers.discard(peer)
+        for transfer_id, state in list(peer.transfers.items()):
+            done = state.peers[peer].phase is Phase.DONE
+            if not done and (not peer.layout or peer.layout.assigned(transfer_id)):
+                self.fail(transfer_id, error, peer)
+        for number in list(peer.channels):
+            peer.close_channel(number, error.message, fenced=True, tell=False)
+
+    def channel_built(self, peer: Peer, channel: ChannelState) -> None:
+        peer.built(channel, self._now)
+        self.handshake.peer_changed(peer)
+
+    def channel_not_built(self, peer: Peer, number: int, error: TransferError) -> None:
+        if fatal := peer.not_built(number, error):
+            self.last_refused_peer = f" (no link with {peer.address}: {fatal})"
+
+    def channel_closed(self, closed: CloseChannel) -> None:
+        """Neither side reaches our pool through the channel any more."""
+        peer = closed.peer
+        for state in self.handshake.channel_closed(peer, closed.channel):
+            admission = self.live[state.id]
+            if closed.fenced or peer in admission.retried:
+                self.fail(state.id, TransferError("link_lost", closed.why))
+            else:
+                admission.retried += (peer,)
+                self.handshake.add_peer(state, peer)
+
+    # For the two directions.
+
+    def _begin(
+        self, transfer_id: str, timeout: float, peers: Sequence[Peer], error: TransferError | None
+    ) -> S | None:
+        """Admit a caller's transfer. Returns None if it has failed at once."""
+        ended = self._ended.pop(transfer_id, None)
+        error = error or (ended.error if ended else None)
+        if not (admission := self.live.get(transfer_id)):
+            error = error or self._no_room()
+            admission = self._admit(transfer_id, timeout)
+        admission.called, admission.state.deadline = True, self._now + timeout
+        for peer in peers:
+            self.handshake.add_peer(admission.state, peer)
+        if error:
+            self.fail(transfer_id, error)
+        return None if error else admission.state
+
+    def _heard_of(self, peer: PeerState, transfer_id: str, seconds: float) -> Admission[S] | None:
+        """Admit an id that a peer names, or tell the peer why not."""
+        admission, error = self.live.get(transfer_id), None
+        if ended := self._ended.get(transfer_id):
+            error = ended.error or TransferError("duplicate", f"the id {transfer_id!r} was used")
+        if error := error or (admission.error if admission else self._no_room()):
+            self._refuse(peer, transfer_id, error)
+            return None
+        # The peer reports its own expiry; this bounds the wait should it not.
+        return admission or self._admit(transfer_id, seconds + DRAIN_SECONDS)
+
+    def _admit(self, transfer_id: str, seconds: float) -> Admission[S]:
+        self.live[transfer_id] = admission = Admission(self.handshake.open(transfer_id))
+        admission.state.deadline = self._now + seconds
+        return admission
+
+    def _no_room(self) -> TransferError | None:
+        return too_many(len(self.live)) or self.refusal
+
+    def _send(self, peer: PeerState, message: Message) -> None:
+        self._actions.append(Send(peer, message))
+
+    def _refuse(self, peer: PeerState, transfer_id: str, error: TransferError) -> None:
+        self._send(peer, Fail(transfer_id, error.reason, error.message))
+
+    def _failed(
+        self, admission: Admission[S], error: TransferError, origin: PeerState | None
+    ) -> None:
+        state = admission.state
+        admission.error, state.deadline = error, self._now + DRAIN_SECONDS
+        for peer, part in state.peers.items():
+            if part.phase is not Phase.DONE and peer is not origin:
+                self._refuse(peer, state.id, error)
+
+    def _on_fail(self, peer: Peer, message: Fail) -> None:
+        transfer_id, error = message.id, peer_error(message, peer.address)
+        admission = self.live.get(transfer_id)
+        part = admission and admission.state.peers.get(peer)
+        assert peer.layout is not None
+        if (part and part.phase is Phase.DONE) or not peer.layout.assigned(transfer_id):
+            return
+        if not admission:
+            self.reject(transfer_id, error)
+        elif part or self._still_needs(admission, peer.layout):
+            self.fail(transfer_id, error, peer)
+
+    def _heed(self, notice: notices.Notice) -> None:
+        admission = self.live.get(notice.state.id)
+        if not admission or admission.state is not notice.state:
+            return  # of an offer that was not admitted
+        if isinstance(notice, notices.Ended):
+            del self.live[notice.state.id]
+            self._remember(notice.state.id, self._outcome_of(admission))
+            if admission.called:
+                self._actions.append(Complete(notice.state, admission.error))
+        elif isinstance(notice, notices.Failed):
+            self._failed(admission, notice.error, None)
+
+    def _outcome_of(self, admission: Admission[S]) -> Outcome:
+        return Outcome(admission.error) if admission.error else _SUCCEEDED
+
+    def _remember(self, transfer_id: str, outcome: Outcome) -> None:
+        self._ended[transfer_id] = outcome
+        if len(self._ended) > limits.REMEMBERED:
+            self._ended.popitem(last=False)
+
+    @abstractmethod
+    def _received_other(self, peer: Peer, message: Message) -> None: ...
+
+    @abstractmethod
+    def _still_needs(self, admission: Admission[S], layout: LayoutMap) -> bool:
+        """Whether a peer that has no part yet is one that the transfer cannot do without."""
+
+    @abstractmethod
+    def _waiting_for(self, admission: Admission[S]) -> str: ...
+
+
+_SUCCEEDED = Outcome()
+
+
+def too_many(in_flight: int) -> TransferError | None:
+    if in_flight < limits.MAX_TRANSFERS:
+        return None
+    return TransferError("limit", f"an end has at most {limits.MAX_TRANSFERS} transfers at once")

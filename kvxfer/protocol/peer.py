@@ -1,0 +1,167 @@
+"""The decisions about one peer: whether to talk to it, and which channel to use."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvxfer.cache.memory import Placement
+from kvxfer.errors import TransferError, printable
+from kvxfer.plan.layout_map import LayoutMap
+from kvxfer.protocol.actions import (
+    Action,
+    BuildChannel,
+    ChannelChosen,
+    CloseChannel,
+    Disconnect,
+    Send,
+)
+from kvxfer.protocol.messages import Hangup, Hello, Open, own_hello
+from kvxfer.protocol.state import ChannelState, PeerState
+
+_MOST_CHANNELS = 4
+_FIRST_REPROBE_SECONDS, _LAST_REPROBE_SECONDS = 2.0, 16.0
+
+
+class Profile(NamedTuple):
+    """An endpoint, as far as its peers must agree with it."""
+
+    sending: bool
+    pool: Placement
+    checksum: bool = False
+    by_content: bool = False
+    """Towards a peer that says so too, each transfer's contents are compared, and not `model`."""
+    layout_map: Callable[[Placement, Placement], LayoutMap] = LayoutMap
+
+    def hello(self) -> Hello:
+        hello = own_hello("sender" if self.sending else "receiver")
+        hello.pool, hello.checksum = self.pool.to_dict(), self.checksum
+        hello.contents = self.by_content or None
+        return hello
+
+
+class Peer(PeerState):
+    """The sender starts each channel. A broken one is replaced, and so is a poor one if it can be."""
+
+    def __init__(self, address: str, ours: Profile, actions: deque[Action]) -> None:
+        super().__init__(address)
+        self.is_open = False
+        self.refusal: TransferError | None = None
+        """Why nothing can move between the two, though their connection is open."""
+        self.checksum = ours.checksum
+        self.needed_until = 0.0
+        """Dialing goes on until then, even with no transfer left to wait for it."""
+        self._ours = ours
+        self._act = actions.append
+        self._last_number = 0
+        self._building: dict[int, bool] = {}  # by number: whether it has broken meanwhile
+        self._best: tuple[int, int] | None = None
+        self._reprobe_at, self._reprobe_gap = 0.0, _FIRST_REPROBE_SECONDS
+
+    def greet(self, hello: Hello) -> None:
+        """Raises TransferError if the connection must not open."""
+        ours = self._ours
+        if hello.role != ("receiver" if ours.sending else "sender"):
+            raise TransferError("mismatch", f"both ends are {printable(hello.role)}s")
+        src, dst = (ours.pool, read_pool(hello)) if ours.sending else (read_pool(hello), ours.pool)
+        self.checksum |= hello.checksum is True
+        if not (ours.by_content and hello.contents is True):
+            self.layout = ours.layout_map(src, dst)
+            return
+        try:
+            self.layout = LayoutMap(src, dst, by_content=True)
+        except TransferError as error:
+            # The connection opens all the same, so that the sender learns which blocks it may free.
+            self.refusal = error
+
+    def propose_channel(self) -> None:
+        """At a sender: have one built, unless one is being built."""
+        if self.is_open and not self._building:
+            self._act(Send(self, Open(self._last_number + 1)))
+            self._build(self._last_number + 1)
+
+    def on_open(self, message: Open) -> None:
+        count = len(self.channels) + len(self._building)
+        if message.channel <= self._last_number or count >= _MOST_CHANNELS:
+            raise ValueError("the channel is one too many")
+        self._build(message.channel)
+
+    def on_hangup(self, message: Hangup) -> None:
+        why = f"{self.address} says: {printable(message.message)}"
+        self.close_channel(message.channel, why, fenced=message.fenced, tell=False)
+
+    def close_channel(
+        self, number: int, why: str, *, fenced: bool = False, tell: bool = True
+    ) -> None:
+        """What was moving through it is offered again, unless it is `fenced`."""
+        if number in self._building:
+            self._building[number] = True
+        if not (channel := self.channels.pop(number, None)):
+            return
+        channel.is_open = False
+        if self.current is channel:
+            self.current = None
+        if tell:
+            self._act(Send(self, Hangup(number, fenced, why)))
+        self._act(CloseChannel(self, channel, why, fenced, self.is_open and self._in_use(channel)))
+
+    def built(self, channel: ChannelState, now: float) -> None:
+        self.channels[channel.number] = channel
+        if self._building.pop(channel.number) or not self.is_open:
+            self.close_channel(channel.number, "it broke while it was being built")
+        elif self.current and channel.merit <= self.current.merit:
+            self.current.degraded = channel.degraded
+            self.close_channel(channel.number, "it is no better than the one in use")
+        else:
+            self._act(ChannelChosen(self, channel, again=self._best is not None))
+            self._best = max(self._best or channel.merit, channel.merit)
+            self._reprobe_gap = _FIRST_REPROBE_SECONDS
+            self._reprobe_at = now + _FIRST_REPROBE_SECONDS
+            if self._ours.sending:
+                self.current = channel
+
+    def not_built(self, number: int, error: TransferError) -> TransferError | None:
+        """Returns the error that ends the connection, if no other channel is left."""
+        del self._building[number]
+        if self._best:  # one has worked before, so a retry may find one again
+            error = TransferError("link_lost", error.message)
+        if self.current if self._ours.sending else self.channels:
+            self._act(Send(self, Hangup(number, False, str(error))))  # its half may be built
+            return None
+        self._act(Disconnect(self, error))
+        return error
+
+    def tick(self, now: float) -> None:
+        if not self.is_open and not self.transfers and now > self.needed_until:
+            error = TransferError("expired", f"nobody answered at {self.address}")
+            self._act(Disconnect(self, error))
+        if not ((current := self.current) and self._best):
+            return
+        for old in list(self.channels.values()):
+            if old is not current and not self._in_use(old):
+                self.close_channel(old.number, "it was replaced")
+        if (current.degraded or current.merit < self._best) and now > self._reprobe_at:
+            self._reprobe_at = now + self._reprobe_gap
+            self._reprobe_gap = min(2 * self._reprobe_gap, _LAST_REPROBE_SECONDS)
+            if len(self.channels) == 1:
+                self.propose_channel()
+
+    def _build(self, number: int) -> None:
+        self._last_number, self._building[number] = number, False
+        self._act(BuildChannel(self, number))
+
+    def _in_use(self, channel: ChannelState) -> bool:
+        return any(state.peers[self].channel is channel for state in self.transfers.values())
+
+
+def as_peer(state: PeerState) -> Peer:
+    """The handshake knows less of a peer than the machine does."""
+    assert isinstance(state, Peer)
+    return state
+
+
+def read_pool(hello: Hello) -> Placement:
+    try:
+        return Placement.from_dict(hello.pool)
+    except Exception as error:
+        why = f"a pool's description is unusable: {error!r:.300}"
+        raise TransferError("protocol", why) from None

@@ -1,58 +1,132 @@
-"""Settings of the network between two ends."""
+"""An endpoint's settings. Flags, variables, TOML keys and the engines' keys derive from them."""
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
 
-from kvxfer.util import checks
+from kvxfer.util.fields import Settings, path, setting
 
 TRANSPORTS = ("auto", "rdma", "cuda-ipc", "shm", "tcp")
-GPU_MEMORY = ("auto", "dmabuf", "peermem", "staged")
 MTUS = (256, 512, 1024, 2048, 4096)
 MAX_LANES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Network:
-    """How an end reaches its peers. The defaults suit one host and most fabrics."""
+class Network(Settings):
+    """How an endpoint reaches its peers. The defaults suit one host and most fabrics."""
 
-    nics: Sequence[str] = ()
-    """RDMA devices, as `mlx5_0` or `mlx5_0:1`. Default: the active ones nearest the GPU."""
-    gid_index: int | None = None
-    """Default: a routable RoCE v2 GID, or 0 on InfiniBand."""
-    traffic_class: int = 0
-    service_level: int = 0
-    mtu: int | None = None
-    """Default: the smaller of the two ports' active MTUs."""
-    ib_timeout: int = 14
-    """A queue pair retries after 4.096 us * 2**ib_timeout, six times."""
-    relaxed_ordering: bool = True
-    gpu_memory: str = "auto"
-    """How a NIC reaches GPU memory: `dmabuf`, `peermem`, or `staged` through the host."""
-    advertise: str | None = None
-    """The host, or host:port, that `address` reports. Default: the one listened on."""
-    data_port: int = 0
-    """Where the listening end accepts TCP data streams. Default: any free port."""
-    tcp_streams: int | None = None
-    """Streams for each peer. Default: from the number of cores."""
-    socket_dir: str = field(default_factory=tempfile.gettempdir)
-    """Where ends on one host meet to pass descriptors. Containers must share it."""
-    peer_timeout: float = 10.0
-    """Seconds of silence after which a peer counts as dead."""
+    nics: Sequence[str] = setting(
+        (),
+        "The RDMA devices to use, each as `mlx5_0` or with its port as `mlx5_0:1`. Commas may"
+        " separate them. By default they are the active ones nearest the GPU.",
+    )
+    gid_index: int | None = setting(
+        None,
+        "The index of the GID that RDMA uses. By default it is a routable RoCE v2 GID, or 0 on"
+        " InfiniBand.",
+        high=255,
+    )
+    traffic_class: int = setting(0, "The traffic class that RoCE packets carry.", high=255)
+    service_level: int = setting(0, "The service level that InfiniBand packets carry.", high=15)
+    mtu: int | None = setting(
+        None,
+        "The RDMA path MTU in bytes. By default it is the smaller of the two ports' active MTUs.",
+        choices=MTUS,
+    )
+    ib_timeout: int = setting(
+        14,
+        "A queue pair that gets no answer retries after `4.096 us * 2**ib_timeout`, six times.",
+        low=1,
+        high=31,
+        flag=False,
+    )
+    relaxed_ordering: bool = setting(
+        True, "Whether memory is registered with the NIC for relaxed PCIe ordering.", flag=False
+    )
+    gpu_memory: str = setting(
+        "auto",
+        "How a NIC reaches GPU memory: directly by `dmabuf` or `peermem`, or `staged` through host"
+        " memory. `auto` takes the first of these that works.",
+        choices=("auto", "dmabuf", "peermem", "staged"),
+    )
+    advertise: str | None = setting(
+        None,
+        "The host, or host:port, that the endpoint gives its peers as its `address`. By default it"
+        " is the one that it listens on.",
+    )
+    data_port: int = setting(
+        0,
+        "The port at which a listening endpoint accepts TCP data streams. 0 takes any free port.",
+        high=65535,
+    )
+    tcp_streams: int | None = setting(
+        None,
+        "The number of TCP data streams to each peer. By default it follows the number of cores.",
+        low=1,
+        high=MAX_LANES,
+    )
+    socket_dir: str = setting(
+        tempfile.gettempdir,
+        "The folder in which endpoints on one host meet to share memory. Containers must share it."
+        " By default it is the system's temporary folder.",
+        metavar="PATH",
+        parser=lambda text: str(path(text)),
+    )
+    peer_timeout: float = setting(
+        10.0, "A peer counts as dead after this many seconds of silence.", low=1
+    )
 
     def __post_init__(self) -> None:
         nics = self.nics.split(",") if isinstance(self.nics, str) else self.nics
         object.__setattr__(self, "nics", tuple(nic.strip() for nic in nics if nic.strip()))
-        if self.gid_index is not None:
-            checks.integer("gid_index", self.gid_index, 0, 255)
-        checks.integer("traffic_class", self.traffic_class, 0, 255)
-        checks.integer("service_level", self.service_level, 0, 15)
-        if self.mtu is not None:
-            checks.choice("mtu", self.mtu, MTUS)
-        checks.integer("ib_timeout", self.ib_timeout, 1, 31)
-        checks.choice("gpu_memory", self.gpu_memory, GPU_MEMORY)
-        checks.integer("data_port", self.data_port, 0, 65535)
-        if self.tcp_streams is not None:
-            checks.integer("tcp_streams", self.tcp_streams, 1, MAX_LANES)
-        if checks.seconds("peer_timeout", self.peer_timeout) < 1:
-            raise ValueError(f"peer_timeout must be at least 1 second, not {self.peer_timeout!r}")
+        super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferSettings(Settings):
+    """What every command and every engine's adapter takes, beside a `Network`."""
+
+    transport: str = setting("auto", "How the cache moves.", choices=TRANSPORTS)
+    secret_file: Path | None = setting(None, "The shared secret. Default: $KVXFER_SECRET.")
+    insecure: bool = setting(False, "Listen beyond loopback without a secret.")
+    checksum: bool = setting(False, "Compare checksums of source and destination.")
+    timeout: float = setting(120.0, "Seconds for a transfer, or a wait for blocks.", low=0.001)
+
+    def options_with(self, network: Network) -> dict[str, Any]:
+        """The keyword arguments of a `Sender` or a `Receiver`."""
+        return {
+            "transport": self.transport,
+            "secret": Path(self.secret_file) if self.secret_file else None,
+            "insecure": self.insecure,
+            "checksum": self.checksum,
+            "network": network,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class EndpointSettings(Network, TransferSettings):
+    """All that a command needs to open an endpoint and reach its peers."""
+
+    device: str = setting(
+        "auto", "Where the pool lives: cpu, cuda, cuda:N or gpu. auto prefers a GPU."
+    )
+    connect_timeout: float = setting(30.0, "Seconds to wait for the peer to answer.", low=0.001)
+
+    def network(self) -> Network:
+        return Network(**{field.name: getattr(self, field.name) for field in fields(Network)})
+
+    def endpoint_options(self) -> dict[str, Any]:
+        return self.options_with(self.network())
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandSettings(EndpointSettings):
+    """Of a command that opens an endpoint, logs, and prints a report."""
+
+    json: bool = setting(False, "Print the report as one JSON object.")
+    log_format: str = setting("plain", "Of the lines on stderr.", choices=("plain", "json"))
+    log_level: str = setting(
+        "info", "The least that is logged.", choices=("debug", "info", "warning", "error")
+    )

@@ -24,9 +24,10 @@ import numpy as np
 import kvxfer
 from kvxfer.daemon.allocator import BlockAllocator, Table
 from kvxfer.daemon.ranks import pick_device
-from kvxfer.daemon.settings import PATTERNS, REFERENCE
+from kvxfer.daemon.settings import REFERENCE
 from kvxfer.settings import TRANSPORTS
 from kvxfer.workload.pattern import Pattern
+from kvxfer.workload.settings import PATTERNS
 from kvxfer.workload.synthetic import timed_send
 
 MODES = ("embedded", "attached")

@@ -22,9 +22,9 @@ from kvxfer.bench.transfer.side import Place, Side, timed
 from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.cache.spec import PARTS, spec_to_dict
 from kvxfer.control.address import parse_address
-from kvxfer.daemon.settings import PATTERNS, LinkSettings
 from kvxfer.integrations.fastdeploy.communicator import RDMACommunicator
-from kvxfer.settings import TRANSPORTS
+from kvxfer.settings import TRANSPORTS, EndpointSettings
+from kvxfer.workload.settings import PATTERNS
 
 _HOST = "127.0.0.1"
 
@@ -84,7 +84,7 @@ class _Elsewhere(BaseManager):
 _Elsewhere.register("decode", Communicating)
 
 
-def measure(link: LinkSettings, pattern: str, warmups: int, iterations: int) -> Row:
+def measure(link: EndpointSettings, pattern: str, warmups: int, iterations: int) -> Row:
     work = reference_workload(pattern)
     pool = spec_to_dict(work.spec), work.pool_blocks
     prefill = Communicating(Place(True, link, _HOST, _HOST))
@@ -119,7 +119,7 @@ def measure(link: LinkSettings, pattern: str, warmups: int, iterations: int) -> 
     }
 
 
-def _limit(link: LinkSettings, nbytes: int) -> Row:
+def _limit(link: EndpointSettings, nbytes: int) -> Row:
     """An iteration's bytes by one plain copy, or over one raw TCP stream."""
     with Pair("limits", link, None) as pair:
         if link.transport in ("shm", "cuda-ipc"):
@@ -141,7 +141,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.warmup_iters < 0 or options.benchmark_iters < 1:
         parser.error("--warmup-iters must be 0 or more, and --benchmark-iters 1 or more")
-    link = LinkSettings(transport=options.transport, device=options.device)
+    link = EndpointSettings(transport=options.transport, device=options.device)
     try:
         report = measure(link, options.pattern, options.warmup_iters, options.benchmark_iters)
     except (ValueError, RuntimeError) as error:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvxfer.daemon.settings import PATTERNS
+from kvxfer.workload.settings import PATTERNS
 
 
 def rdma(

@@ -13,7 +13,8 @@ import typer
 
 from kvxfer.cli import logs
 from kvxfer.cli.options import with_settings
-from kvxfer.daemon.settings import PATTERNS, LinkSettings, OutputSettings
+from kvxfer.settings import CommandSettings, EndpointSettings
+from kvxfer.workload.settings import PATTERNS
 
 if TYPE_CHECKING:
     from kvxfer.bench.transfer.experiments import Bench
@@ -40,8 +41,7 @@ Seconds = Annotated[float, typer.Option(min=0.001, help="About how long to time 
 
 @with_settings
 def transfer(
-    link: LinkSettings,
-    output: OutputSettings,
+    settings: CommandSettings,
     fragments: Annotated[
         str, typer.Option(metavar="LIST", help="Sizes of one block of K or V.")
     ] = "256,1KiB,4KiB,16KiB,64KiB,256KiB,1MiB",
@@ -61,7 +61,7 @@ def transfer(
         check_plottable(plot)
     if save and not save.parent.is_dir():
         raise ValueError(f"cannot write {save}: there is no folder {save.parent}")
-    report = _bench(link, output, to, beside).sweep(
+    report = _bench(settings, to, beside).sweep(
         _listed("fragments", fragments, _size),
         _listed("patterns", patterns, _one_of(PATTERNS)),
         _listed("concurrency", concurrency, _count),
@@ -69,7 +69,7 @@ def transfer(
         seconds,
     )
     try:
-        _show(report, output)
+        _show(report, settings)
     finally:
         if save:
             save.write_text(json.dumps(report, indent=1) + "\n")
@@ -79,8 +79,7 @@ def transfer(
 
 @with_settings
 def reference(
-    link: LinkSettings,
-    output: OutputSettings,
+    settings: CommandSettings,
     patterns: Patterns = "contiguous,scattered",
     seconds: Seconds = 5.0,
     beside: Beside = None,
@@ -88,40 +87,37 @@ def reference(
 ) -> None:
     """The reference workload beside the host's limit and the peers, and the cost of `ready`."""
     chosen = _listed("patterns", patterns, _one_of(PATTERNS))
-    _show(_bench(link, output, to, beside).reference(chosen, seconds), output)
+    _show(_bench(settings, to, beside).reference(chosen, seconds), settings)
 
 
 @with_settings
 def latency(
-    link: LinkSettings,
-    output: OutputSettings,
+    settings: CommandSettings,
     requests: Annotated[int, typer.Option(min=1, max=20_000, help="How many to time.")] = 2000,
     beside: Beside = None,
     to: To = None,
 ) -> None:
     """Time a request of one block and one layer (32 KiB), from `send` to its acknowledgement."""
-    _show(_bench(link, output, to, beside).latency(requests), output)
+    _show(_bench(settings, to, beside).latency(requests), settings)
 
 
 @with_settings
 def requests(
-    link: LinkSettings,
-    output: OutputSettings,
+    settings: CommandSettings,
     senders: Annotated[str, typer.Option(metavar="LIST", help="Sending processes.")] = "4,64",
     seconds: Seconds = 2.0,
     to: To = None,
 ) -> None:
     """Count the one-block requests that one receiver takes a second. Pools default to the CPU."""
-    if link.device == "auto" and link.transport != "cuda-ipc":
-        link = replace(link, device="cpu")
+    if settings.device == "auto" and settings.transport != "cuda-ipc":
+        settings = replace(settings, device="cpu")
     crowds = _listed("senders", senders, _count)
-    _show(_bench(link, output, to, "none").requests(crowds, seconds), output)
+    _show(_bench(settings, to, "none").requests(crowds, seconds), settings)
 
 
 @with_settings
 def overlap(
-    link: LinkSettings,
-    output: OutputSettings,
+    settings: CommandSettings,
     compute: Annotated[
         float, typer.Option(min=0.01, max=100, help="A layer's compute time over its travel time.")
     ] = 1.5,
@@ -129,13 +125,13 @@ def overlap(
     to: To = None,
 ) -> None:
     """Show how much of a transfer is left after the last layer, and how much an engine slows."""
-    _show(_bench(link, output, to, "none").overlap("scattered", compute, iterations), output)
+    _show(_bench(settings, to, "none").overlap("scattered", compute, iterations), settings)
 
 
 @with_settings
-def footprint(link: LinkSettings, output: OutputSettings, seconds: Seconds = 5.0) -> None:
+def footprint(settings: CommandSettings, seconds: Seconds = 5.0) -> None:
     """Show each end's memory beyond its pool, at two pool sizes, and its CPU use while idle."""
-    _show(_bench(link, output, None, "none").footprint(seconds), output)
+    _show(_bench(settings, None, "none").footprint(seconds), settings)
 
 
 def plan(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
@@ -149,7 +145,7 @@ def plan(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
 
 @with_settings
 def serve(
-    link: LinkSettings,
+    settings: EndpointSettings,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:9883",
 ) -> None:
     """Be the receiving host for benchmarks that are given --to, until stopped.
@@ -161,7 +157,7 @@ def serve(
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    serve_destinations(listen, link, stop)
+    serve_destinations(listen, settings, stop)
 
 
 def plot(
@@ -183,25 +179,23 @@ def plot(
     draw(sweeps, out)
 
 
-def _bench(
-    link: LinkSettings, output: OutputSettings, to: str | None, beside: str | None
-) -> "Bench":
+def _bench(settings: CommandSettings, to: str | None, beside: str | None) -> "Bench":
     from kvxfer.bench.transfer.experiments import Bench, installed
 
-    logs.configure(output.log_format, output.log_level)
+    logs.configure(settings.log_format, settings.log_level)
     names = BESIDE[:3] if beside is None else _listed("beside", beside, _one_of(BESIDE))
     for name in names:
         if not installed(name):
             if beside:
                 raise ValueError(f"--beside names {name}, which is not installed")
             log.info("%s is not installed, and is left out", name)
-    return Bench(link, to, [name for name in names if name != "none" and installed(name)])
+    return Bench(settings, to, [name for name in names if name != "none" and installed(name)])
 
 
-def _show(report: dict[str, Any], output: OutputSettings) -> None:
+def _show(report: dict[str, Any], settings: CommandSettings) -> None:
     from kvxfer.bench.transfer.tables import lines
 
-    print(json.dumps(report) if output.json else "\n".join(lines(report)), flush=True)
+    print(json.dumps(report) if settings.json else "\n".join(lines(report)), flush=True)
     if any(row.get("verified") is False for row in report["rows"]):
         log.error("some data arrived wrong")
         raise typer.Exit(1)

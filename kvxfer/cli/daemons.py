@@ -2,11 +2,11 @@
 
 from kvxfer.cli import logs
 from kvxfer.cli.options import with_settings
-from kvxfer.daemon.settings import DecodeSettings, LoopbackSettings, PrefillSettings
+from kvxfer.workload.settings import DecodeRunSettings, LoopbackSettings, PrefillRunSettings
 
 
 @with_settings
-def decode(settings: DecodeSettings) -> None:
+def decode(settings: DecodeRunSettings) -> None:
     """Own a pool, and receive caches from any number of prefill clients until stopped."""
     logs.configure(settings.log_format, settings.log_level)
     from kvxfer.cli import report
@@ -24,7 +24,7 @@ def decode(settings: DecodeSettings) -> None:
 
 
 @with_settings
-def prefill(settings: PrefillSettings) -> None:
+def prefill(settings: PrefillRunSettings) -> None:
     """Send a workload to a decode daemon, and report how fast it went.
 
     Geometry that is not given is taken from decode.
@@ -57,7 +57,7 @@ def loopback(settings: LoopbackSettings) -> None:
     report.judge(result, settings.min_gb_per_s)
 
 
-def _serve_programs(settings: DecodeSettings | PrefillSettings) -> None:
+def _serve_programs(settings: DecodeRunSettings | PrefillRunSettings) -> None:
     from kvxfer.daemon.node import Node
     from kvxfer.daemon.server import serve_programs
 

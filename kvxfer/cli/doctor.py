@@ -8,11 +8,12 @@ import typer
 
 from kvxfer.cli import logs
 from kvxfer.cli.options import with_settings
-from kvxfer.daemon.settings import LinkSettings, OutputSettings, setting
+from kvxfer.settings import CommandSettings
+from kvxfer.util.fields import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DoctorSettings(OutputSettings, LinkSettings):
+class DoctorSettings(CommandSettings):
     """Of `kvxfer doctor`, which waits less than a daemon does."""
 
     to: str | None = setting(None, "Also write to this running decode.", metavar="HOST:PORT")
@@ -26,7 +27,7 @@ def doctor(settings: DoctorSettings) -> None:
 
     Exits with 1 if a check fails. Hardware that is absent fails only if a setting names it.
     """
-    # The findings say all that the ends would log.
+    # The findings say all that the endpoints would log.
     logs.configure(settings.log_format, "debug" if settings.log_level == "debug" else "error")
     from kvxfer.doctor.checkup import examine
 

@@ -2,78 +2,73 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from kvxfer.cli.options import with_settings
 from kvxfer.daemon.settings import DEFAULT_ADDRESS
 from kvxfer.errors import SetupError, printable
-from kvxfer.util import checks
+from kvxfer.util.fields import Settings, setting
 
 Status = dict[str, Any]
 _PATIENCE_SECONDS = 3
 _MOST_ROWS = 20
 
 
-def status(
-    socket: Annotated[Path | None, typer.Option(metavar="PATH", help="Its --socket.")] = None,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Its --metrics, from its own host.")
-    ] = None,
-    to: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help=f"Its --listen. Default: {DEFAULT_ADDRESS}."),
-    ] = None,
-    secret_file: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="For --to. Default: $KVXFER_SECRET.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until Ctrl-C.")] = False,
-    interval: Annotated[float, typer.Option(metavar="NUMBER", help="Seconds, for --watch.")] = 1,
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class StatusSettings(Settings):
+    """Of `kvxfer status`, which asks in one of three ways."""
+
+    socket: Path | None = setting(None, "Its --socket.", exclusive=True)
+    metrics: str | None = setting(
+        None, "Its --metrics, from its own host.", metavar="HOST:PORT", exclusive=True
+    )
+    to: str = setting(DEFAULT_ADDRESS, "Its --listen.", metavar="HOST:PORT", exclusive=True)
+    secret_file: Path | None = setting(None, "For --to. Default: $KVXFER_SECRET.")
+    json: bool = setting(False, "One JSON object a line.")
+    watch: bool = setting(False, "Keep showing it until Ctrl-C.")
+    interval: float = setting(1.0, "Seconds, for --watch.", low=0.001)
+
+
+@with_settings
+def status(settings: StatusSettings) -> None:
     """Show a running daemon's peers, transports, transfers and pool."""
     from rich.console import Console
     from rich.live import Live
 
-    checks.seconds("--interval", interval)
-    if sum(place is not None for place in (socket, metrics, to)) > 1:
-        raise ValueError("give only one of --socket, --metrics and --to")
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # a pipe gets whole lines
-
-    with _reader(socket, metrics, to, secret_file) as read, suppress(KeyboardInterrupt):
-        if watch and console.is_terminal and not as_json:
-            with Live(console=console, auto_refresh=False) as live:
-                while True:
-                    live.update(_render(read()), refresh=True)
-                    time.sleep(interval)
-        while True:
-            if as_json:
-                print(json.dumps(read()), flush=True)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        show: Any = console.print
+        if settings.watch and console.is_terminal and not settings.json:
+            live = stack.enter_context(Live(console=console, auto_refresh=False))
+            show = partial(live.update, refresh=True)
+        for found in stack.enter_context(closing(_ask(settings))):
+            if settings.json:
+                print(json.dumps(found), flush=True)
             else:
-                console.print(_render(read()))
-            if not watch:
+                show(_render(found))
+            if not settings.watch:
                 return
-            time.sleep(interval)
+            time.sleep(settings.interval)
 
 
-@contextmanager
-def _reader(
-    socket: Path | None, metrics: str | None, to: str | None, secret_file: Path | None
-) -> Iterator[Callable[[], Status]]:
-    if socket is not None:
-        yield lambda: _from_socket(socket)
-    elif metrics is not None:
-        yield lambda: _from_web(metrics)
-    else:
-        from kvxfer.control.remote import Caller
+def _ask(settings: StatusSettings) -> Generator[Status, None, None]:
+    """Yield the daemon's status, as often as it is wanted."""
+    while settings.socket:
+        yield _from_socket(settings.socket)
+    while settings.metrics:
+        yield _from_web(settings.metrics)
+    from kvxfer.control.remote import Caller
 
-        with Caller(to or DEFAULT_ADDRESS, secret_file, _PATIENCE_SECONDS) as caller:
-            yield lambda: caller.call({"op": "status"}, _PATIENCE_SECONDS)["result"]
+    with Caller(settings.to, settings.secret_file, _PATIENCE_SECONDS) as daemon:
+        while True:
+            yield daemon.call({"op": "status"}, _PATIENCE_SECONDS)["result"]
 
 
 def _from_socket(path: Path) -> Status:
@@ -89,15 +84,13 @@ def _from_web(address: str) -> Status:
 
     from kvxfer.control.address import parse_address
 
-    connection = HTTPConnection(*parse_address(address), timeout=_PATIENCE_SECONDS)
     try:
-        connection.request("GET", "/status")
-        response = connection.getresponse()
-        body = response.read().decode(errors="replace")
+        with closing(HTTPConnection(*parse_address(address), timeout=_PATIENCE_SECONDS)) as web:
+            web.request("GET", "/status")
+            response = web.getresponse()
+            body = response.read().decode(errors="replace")
     except (OSError, HTTPException) as error:
         raise SetupError(f"no daemon serves --metrics on {address}: {printable(error)}") from None
-    finally:
-        connection.close()
     with suppress(ValueError):
         if response.status == 200 and isinstance(found := json.loads(body), dict):
             return found

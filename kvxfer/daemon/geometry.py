@@ -7,13 +7,8 @@ from typing import Any
 from kvxfer import CacheSpec, SetupError
 from kvxfer.cache.spec import dtype_name
 from kvxfer.daemon.node import Node
-from kvxfer.daemon.settings import REFERENCE
-
-_FIXED_BY_MODEL = {
-    "num_layers": "num-layers",
-    "num_kv_heads": "kv-num-head",
-    "head_dim": "head-dim",
-}
+from kvxfer.daemon.settings import GEOMETRY, REFERENCE
+from kvxfer.util.fields import dashed
 
 
 def pool_spec(node: Node, peer: CacheSpec | None = None) -> CacheSpec:
@@ -34,9 +29,9 @@ def pool_spec(node: Node, peer: CacheSpec | None = None) -> CacheSpec:
     except AttributeError:
         raise ValueError(f"--model {name!r} is a {config.model_type}, with no KV cache") from None
     given = node.settings.geometry()
-    for field, flag in _FIXED_BY_MODEL.items():
+    for field in ("num_layers", "num_kv_heads", "head_dim"):
         if given.get(field, own := getattr(base, field)) != own:
-            raise ValueError(f"--{flag} is {given[field]}, but {name} has {own}")
+            raise ValueError(f"--{dashed(GEOMETRY[field])} is {given[field]}, but {name} has {own}")
     if peer:
         base = replace(base, block_size=peer.block_size, dtype=peer.dtype, layout=peer.layout)
     return node.spec(base)

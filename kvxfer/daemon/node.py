@@ -147,7 +147,7 @@ class Node:
         return status | {"role": self.role, "draining": draining, "pool": pool} | self.more_status()
 
     def _options(self) -> dict[str, Any]:
-        options = self.settings.end_options()
+        options = self.settings.endpoint_options()
         network = options["network"]
         advertise = network.advertise
         if advertise and re.fullmatch(r"(\[.*\]|[^:]*):\d+", advertise):

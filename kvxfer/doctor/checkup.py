@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from kvxfer.control.auth import load_keys
 from kvxfer.daemon.ranks import may_use_gpu, read_hosts
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor import gpus, memory, nics, writes
 from kvxfer.doctor.findings import Finding
+from kvxfer.settings import EndpointSettings
 
 
-def examine(link: LinkSettings, to: str | None = None) -> Iterator[Finding]:
+def examine(link: EndpointSettings, to: str | None = None) -> Iterator[Finding]:
     """Check this host for these settings, and then its path to the decode at `to`.
 
     Raises ValueError for a bad setting. It forks, so call it before any thread or CUDA starts.
@@ -44,7 +44,7 @@ def examine(link: LinkSettings, to: str | None = None) -> Iterator[Finding]:
         yield from writes.write_to_decode(link, to, devices)
 
 
-def _refuse_bad_settings(link: LinkSettings, to: str | None) -> None:
+def _refuse_bad_settings(link: EndpointSettings, to: str | None) -> None:
     may_use_gpu(link.device, link.transport)
     if (link.device, link.transport) == ("cpu", "cuda-ipc"):
         raise ValueError("--transport cuda-ipc needs a pool on a GPU, not --device cpu")

@@ -7,13 +7,13 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor.findings import Finding, lack
 from kvxfer.errors import SetupError
 from kvxfer.gpu.device import open_device
 from kvxfer.gpu.driver import attribute, call
 from kvxfer.gpu.memory import DeviceMemory
 from kvxfer.gpu.nvrtc import CompileError, compile_cubin
+from kvxfer.settings import EndpointSettings
 from kvxfer.transport.rdma import ports
 from kvxfer.transport.rdma.gpu import bus_id, export_dmabuf
 
@@ -33,7 +33,7 @@ class Gpus:
     dmabuf_error: str = ""
 
 
-def survey(link: LinkSettings) -> Gpus:
+def survey(link: EndpointSettings) -> Gpus:
     """Ask in a child, as a process that has started CUDA cannot fork the test writes."""
     wanted = None if _on_host(link) else int(link.device.partition(":")[2] or 0)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
@@ -43,7 +43,7 @@ def survey(link: LinkSettings) -> Gpus:
             return Gpus(error="the process that asked the CUDA driver crashed")
 
 
-def _on_host(link: LinkSettings) -> bool:
+def _on_host(link: EndpointSettings) -> bool:
     return link.device == "cpu" or (link.device, link.transport) == ("auto", "shm")
 
 
@@ -82,7 +82,7 @@ def _describe(gpu: int) -> str:
     return f"{name}, {size:.0f} GiB, sm_{major}{minor}, PCI {bus_id(gpu)}, {driver}"
 
 
-def check_gpus(gpus: Gpus, link: LinkSettings) -> Iterator[Finding]:
+def check_gpus(gpus: Gpus, link: EndpointSettings) -> Iterator[Finding]:
     for number, description in enumerate(gpus.descriptions):
         yield Finding(f"gpu {number}", "ok", description)
     if gpus.error:
@@ -105,7 +105,7 @@ def check_gpus(gpus: Gpus, link: LinkSettings) -> Iterator[Finding]:
         yield Finding("nvrtc", "ok", f"compiles the copy kernels{loads}")
 
 
-def check_gpudirect(gpus: Gpus, link: LinkSettings, rdma: bool) -> Iterator[Finding]:
+def check_gpudirect(gpus: Gpus, link: EndpointSettings, rdma: bool) -> Iterator[Finding]:
     """One of the two ways is enough. `rdma` says whether the settings would use a NIC."""
     if gpus.chosen is None:
         yield from (Finding(name, "skip", "no GPU is in use") for name in ("dma-buf", "peermem"))

@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from kvxfer.cache.hostmem import SharedMemory, available_bytes
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor.findings import Finding, lack
 from kvxfer.errors import SetupError
+from kvxfer.settings import EndpointSettings
 
 _CAP_IPC_LOCK = 14
 
@@ -40,7 +40,7 @@ def _may_lock_anything() -> bool:
     return False
 
 
-def check_shared_memory(link: LinkSettings) -> Finding:
+def check_shared_memory(link: EndpointSettings) -> Finding:
     name, folder = "shared memory", link.network().socket_dir
     try:
         with closing(SharedMemory("doctor", 2**20)) as memory:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor.findings import Finding, lack
 from kvxfer.errors import SetupError
+from kvxfer.settings import EndpointSettings
 from kvxfer.transport.rdma.library import pyverbs
 from kvxfer.transport.rdma.ports import DISTANCES, choose_ports, list_ports
 
 
-def rdma_wanted(link: LinkSettings) -> bool:
+def rdma_wanted(link: EndpointSettings) -> bool:
     """Whether RDMA must work: it was asked for, or `auto` has an active port to try."""
     if link.transport != "auto":
         return link.transport == "rdma"
@@ -24,7 +24,7 @@ def check_pyverbs(wanted: bool) -> Finding:
         return Finding("pyverbs", lack(wanted), what, fix)
 
 
-def check_ports(link: LinkSettings, wanted: bool) -> Iterator[Finding]:
+def check_ports(link: EndpointSettings, wanted: bool) -> Iterator[Finding]:
     """A bad port fails only if it was named, or if no other can do the work."""
     ports, names = list_ports(), link.network().nics
     try:
@@ -51,7 +51,9 @@ def check_ports(link: LinkSettings, wanted: bool) -> Iterator[Finding]:
         yield Finding(f"nic {port.name}", status, ", ".join(filter(None, facts)), fix)
 
 
-def check_distances(link: LinkSettings, bus_ids: Sequence[str], wanted: bool) -> Iterator[Finding]:
+def check_distances(
+    link: EndpointSettings, bus_ids: Sequence[str], wanted: bool
+) -> Iterator[Finding]:
     """Name the NICs that a pool on each GPU would use."""
     for gpu, bus_id in enumerate(bus_ids):
         try:

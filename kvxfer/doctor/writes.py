@@ -9,12 +9,13 @@ import numpy as np
 
 from kvxfer import KVCache, Sender, SetupError, TransferError
 from kvxfer.daemon.ranks import pick_device
-from kvxfer.daemon.settings import LinkSettings, LoopbackSettings
 from kvxfer.doctor.findings import Finding, lack
 from kvxfer.errors import FAILURES
+from kvxfer.settings import EndpointSettings
 from kvxfer.workload.loopback import run_loopback
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.remote import RemoteDecode
+from kvxfer.workload.settings import LoopbackSettings
 from kvxfer.workload.synthetic import timed_send
 
 _SHARING = "run both ends under one kernel, with a --socket-dir that both can write"
@@ -33,10 +34,10 @@ _LINK_FIXES = {
 }
 
 
-def write_locally(link: LinkSettings, transport: str, device: str) -> Finding:
+def write_locally(link: EndpointSettings, transport: str, device: str) -> Finding:
     """This forks, so call it from a process that has started neither threads nor CUDA."""
     name = f"write {transport}"
-    given = {field.name: getattr(link, field.name) for field in fields(LinkSettings)}
+    given = {field.name: getattr(link, field.name) for field in fields(EndpointSettings)}
     # A daemon with these settings may be running, and hold the data port.
     given |= {"transport": transport, "device": device, "data_port": 0, "advertise": None}
     given |= {"num_layers": 2, "blocks_per_transfer": 4, "num_queries": 1, "pattern": "scattered"}
@@ -51,7 +52,9 @@ def write_locally(link: LinkSettings, transport: str, device: str) -> Finding:
     return _success(name, link, what, report["why"])
 
 
-def write_to_decode(link: LinkSettings, to: str, devices: Mapping[str, str]) -> Iterator[Finding]:
+def write_to_decode(
+    link: EndpointSettings, to: str, devices: Mapping[str, str]
+) -> Iterator[Finding]:
     """Send one block on each transport, from a pool on the device that `devices` gives it."""
     try:
         decode = RemoteDecode(to, link)
@@ -77,11 +80,11 @@ def write_to_decode(link: LinkSettings, to: str, devices: Mapping[str, str]) -> 
         yield Finding("decode transport", "fail", "the two ends have none in common", fix)
 
 
-def _write(name: str, link: LinkSettings, decode: RemoteDecode, device: str) -> Finding:
+def _write(name: str, link: EndpointSettings, decode: RemoteDecode, device: str) -> Finding:
     id, spec = f"doctor-{secrets.token_hex(6)}", decode.spec
     whole = replace(spec, tp_size=1, tp_rank=0, layers=None)
     cache, table = KVCache.allocate(whole, 1, pick_device(device)), np.zeros(1, np.int64)
-    with Sender(cache, **replace(link, data_port=0, advertise=None).end_options()) as sender:
+    with Sender(cache, **replace(link, data_port=0, advertise=None).endpoint_options()) as sender:
         peers = [sender.connect(address, link.connect_timeout) for address in decode.addresses]
         why = next(peer["why"] for peer in peers if peer["transport"])
         try:
@@ -98,7 +101,7 @@ def _write(name: str, link: LinkSettings, decode: RemoteDecode, device: str) -> 
     return _success(name, link, f"{sent[0].nbytes:,} bytes verified by decode", why)
 
 
-def _unshared(name: str, link: LinkSettings, transport: str, cause: str) -> Finding | None:
+def _unshared(name: str, link: EndpointSettings, transport: str, cause: str) -> Finding | None:
     """Tell a transport that decode lacks, or that is for one host, from one that is broken."""
     status = lack(link.transport == transport, transport == "rdma")
     # Either end may have worded it. Ours has the transport, or there would be no Sender.
@@ -108,7 +111,7 @@ def _unshared(name: str, link: LinkSettings, transport: str, cause: str) -> Find
     return Finding(name, status, cause, _SHARING) if "on another host" in cause else None
 
 
-def _success(name: str, link: LinkSettings, what: str, why: str) -> Finding:
+def _success(name: str, link: EndpointSettings, what: str, why: str) -> Finding:
     staged = "GPU memory: staged" in why and link.gpu_memory != "staged"
     return Finding(
         name,

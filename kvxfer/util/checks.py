@@ -9,6 +9,8 @@ from typing import Any
 
 from kvxfer.util.limits import MAX_ID_CHARS
 
+FOREVER = 1e9  # seconds; any longer time must still fit a message
+
 
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
     if type(value) is int and low <= value <= high:
@@ -25,7 +27,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
 def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a positive, finite number of seconds, not {value!r}")
-    return float(min(value, 1e9))  # "forever" must still fit a message
+    return float(min(value, FOREVER))
 
 
 def transfer_id(value: Any) -> None:

@@ -15,13 +15,14 @@ from kvxfer.control.remote import serve
 from kvxfer.daemon.allocator import Table
 from kvxfer.daemon.geometry import pool_spec
 from kvxfer.daemon.node import Node
-from kvxfer.daemon.settings import DECODE_BLOCKS, DecodeSettings
+from kvxfer.daemon.settings import DECODE_BLOCKS
 from kvxfer.util import checks
 from kvxfer.workload.client import Client, Shared
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.prefixes import Prefixes
 from kvxfer.workload.rendezvous import Rendezvous
 from kvxfer.workload.results import Report, RunStats, describe
+from kvxfer.workload.settings import DecodeRunSettings
 
 log = logging.getLogger(__name__)
 TICK = 0.25
@@ -35,7 +36,7 @@ class Decode:
     """
 
     def __init__(
-        self, node: Node, settings: DecodeSettings, request_tokens: int | None = None
+        self, node: Node, settings: DecodeRunSettings, request_tokens: int | None = None
     ) -> None:
         self._node, self._settings = node, settings
         self._clients: dict[Hashable, Client] = {}

@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 from kvxfer import SetupError
 from kvxfer.daemon.node import Node
 from kvxfer.daemon.ranks import Rank, may_use_gpu
-from kvxfer.daemon.settings import REFERENCE, DecodeSettings, LoopbackSettings, PrefillSettings
+from kvxfer.daemon.settings import REFERENCE
 from kvxfer.daemon.trace import write_trace
 from kvxfer.errors import FAILURES
 from kvxfer.workload.decode import Decode
 from kvxfer.workload.prefill import check_workload, run_prefill
 from kvxfer.workload.results import Progress, Report
+from kvxfer.workload.settings import DecodeRunSettings, LoopbackSettings, PrefillRunSettings
 
-S = TypeVar("S", DecodeSettings, PrefillSettings)
+S = TypeVar("S", DecodeRunSettings, PrefillRunSettings)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -36,7 +37,7 @@ def run_loopback(settings: LoopbackSettings, progress: Progress) -> Report:
     if settings.trace:
         write_trace(settings.trace, ())  # a bad path should fail now
     block_size = settings.prefill_block_size or settings.block_size or REFERENCE.block_size
-    decode = _side(DecodeSettings, "decode", settings, listen="127.0.0.1:0")
+    decode = _side(DecodeRunSettings, "decode", settings, listen="127.0.0.1:0")
 
     def serve(node: Node, pipe: Connection) -> None:
         check_workload(settings)
@@ -49,7 +50,7 @@ def run_loopback(settings: LoopbackSettings, progress: Progress) -> Report:
     try:
         decodes = _start(decode, serve, children)
         to = ",".join(_receive(decodes))
-        prefill = _side(PrefillSettings, "prefill", settings, to=to, block_size=block_size)
+        prefill = _side(PrefillRunSettings, "prefill", settings, to=to, block_size=block_size)
         prefills = _start(prefill, lambda node, _: run_prefill(node, prefill, progress), children)
         for number in handlers:
             signal.signal(number, lambda *_: _stop(prefills))

@@ -11,9 +11,9 @@ from typing import Protocol
 from kvxfer import Sender
 from kvxfer.daemon.geometry import load_config, pool_spec
 from kvxfer.daemon.node import Node
-from kvxfer.daemon.settings import PrefillSettings, WorkloadSettings
 from kvxfer.workload.remote import RemoteDecode
 from kvxfer.workload.results import Progress, Report, RunStats, describe
+from kvxfer.workload.settings import LoopbackSettings, PrefillRunSettings
 from kvxfer.workload.synthetic import SyntheticWorkload
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Workload(Protocol):
     def report(self) -> Report: ...
 
 
-def check_workload(settings: WorkloadSettings) -> None:
+def check_workload(settings: PrefillRunSettings | LoopbackSettings) -> None:
     """Refuse a bad workload without waiting for decode."""
     if settings.prompt and not settings.model:
         raise ValueError(f"--prompt {settings.prompt[0]!r} needs --model")
@@ -39,7 +39,7 @@ def check_workload(settings: WorkloadSettings) -> None:
             raise ValueError(f"--model {settings.model!r} needs --prompt")
 
 
-def run_prefill(node: Node, settings: PrefillSettings, progress: Progress) -> Report:
+def run_prefill(node: Node, settings: PrefillRunSettings, progress: Progress) -> Report:
     """Run the workload to its end, or until `node.stop`. Every rank returns the same figures."""
     check_workload(settings)
     log.info("connecting to decode at %s", settings.to)
@@ -49,9 +49,9 @@ def run_prefill(node: Node, settings: PrefillSettings, progress: Progress) -> Re
         if settings.model:
             from kvxfer.workload.prompts import ModelWorkload
 
-            workload = ModelWorkload(node, decode, spec)
+            workload = ModelWorkload(node, settings, decode, spec)
         else:
-            workload = SyntheticWorkload(node, decode, spec)
+            workload = SyntheticWorkload(node, settings, decode, spec)
         sender = node.open_sender()
         peers = [sender.connect(address, settings.connect_timeout) for address in decode.addresses]
         # Two ranks that share no head need no transport.
@@ -75,7 +75,7 @@ def run_prefill(node: Node, settings: PrefillSettings, progress: Progress) -> Re
 
 def _repeat(
     node: Node,
-    settings: PrefillSettings,
+    settings: PrefillRunSettings,
     decode: RemoteDecode,
     sender: Sender,
     workload: Workload,

@@ -9,6 +9,7 @@ from kvxfer.daemon.node import Node
 from kvxfer.workload.llama import Llama
 from kvxfer.workload.remote import RemoteDecode
 from kvxfer.workload.results import Report
+from kvxfer.workload.settings import PrefillRunSettings
 
 
 class ModelWorkload:
@@ -16,9 +17,10 @@ class ModelWorkload:
 
     warmups = 0
 
-    def __init__(self, node: Node, decode: RemoteDecode, spec: CacheSpec) -> None:
-        settings = node.settings
-        self._node, self._decode = node, decode
+    def __init__(
+        self, node: Node, settings: PrefillRunSettings, decode: RemoteDecode, spec: CacheSpec
+    ) -> None:
+        self._node, self._settings, self._decode = node, settings, decode
         self._model = model = Llama(str(settings.model), spec, node.device)
         self._prompts = [model.encode(text, settings.max_new_tokens) for text in settings.prompt]
         self.iterations = len(self._prompts)
@@ -28,7 +30,7 @@ class ModelWorkload:
         node.allocate(model.spec, blocks, blocks)
 
     def iterate(self, sender: Sender, name: str, timed: bool) -> tuple[int, float, str | None]:
-        node, settings = self._node, self._node.settings
+        node, settings = self._node, self._settings
         index = self._count % len(self._prompts)
         self._count += 1
         tokens, limit = self._prompts[index], settings.max_new_tokens
@@ -60,7 +62,7 @@ class ModelWorkload:
 
     def report(self) -> Report:
         """The last prompt's result, and under `prompts` each one's."""
-        settings, results = self._node.settings, list(self._results.values())
+        settings, results = self._settings, list(self._results.values())
         workload = {"model": settings.model, "max_new_tokens": settings.max_new_tokens}
         return {"workload": workload, **results[-1], "prompts": results}
 
@@ -68,13 +70,13 @@ class ModelWorkload:
         self, sender: Sender, id: str, table: Table, tokens: list[int]
     ) -> tuple[int, int, float]:
         """Return the first new token, the bytes sent, and the seconds waited after computing."""
-        node, model, chunk = self._node, self._model, self._node.settings.chunk_tokens
+        node, model, chunk = self._node, self._model, self._settings.chunk_tokens
         transfer = sender.send(
             id,
             to=self._decode.addresses,
             blocks=table,
             num_tokens=len(tokens),
-            timeout=node.settings.timeout,
+            timeout=self._settings.timeout,
             upto=min(chunk, len(tokens)),
         )
         began = time.monotonic()
@@ -90,7 +92,7 @@ class ModelWorkload:
             if transfer.error:
                 raise transfer.error
             if start:
-                transfer.renew(node.settings.timeout)
+                transfer.renew(self._settings.timeout)
                 transfer.extend(blocks=table, upto=min(start + chunk, len(tokens)))
             token = model.forward(node.cache, table, tokens[start : start + chunk], start, stored)
         computed = time.perf_counter()

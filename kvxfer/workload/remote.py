@@ -9,8 +9,8 @@ from typing import Any, Self
 from kvxfer import TransferError
 from kvxfer.control.remote import Caller
 from kvxfer.daemon.ranks import Rank, rank_addresses, read_hosts
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.errors import REASONS, printable
+from kvxfer.settings import EndpointSettings
 
 log = logging.getLogger(__name__)
 _GRACE = 5  # seconds past decode's own deadline, so that its reason is the one reported
@@ -23,7 +23,7 @@ class RemoteDecode:
     A round is `reserve`, then sends to `addresses`, then `check`. Failures raise `TransferError`.
     """
 
-    def __init__(self, to: str, link: LinkSettings) -> None:
+    def __init__(self, to: str, link: EndpointSettings) -> None:
         self._timeout = link.timeout
         hosts = read_hosts(to)
         with ExitStack() as stack:
@@ -79,7 +79,7 @@ class RemoteDecode:
         return reply["result"]
 
 
-def _dial(address: str, link: LinkSettings) -> Caller:
+def _dial(address: str, link: EndpointSettings) -> Caller:
     """Wait for the name too: in Kubernetes and Compose it resolves only once decode is up."""
     patience, logged = link.connect_timeout, ""
     deadline = time.monotonic() + patience

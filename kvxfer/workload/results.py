@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvxfer import KVCache
+from kvxfer.daemon.settings import GEOMETRY
 
 Report = dict[str, Any]
 
@@ -47,18 +48,10 @@ Progress = Callable[[float, RunStats], None]
 def describe(cache: KVCache) -> Report:
     """The part of the report that says what a pool is."""
     spec = cache.spec
+    config = {name: getattr(spec, field) for field, name in GEOMETRY.items()}
     return {
         "device": cache.device.partition(":")[0],
-        "config": {
-            "num_layers": spec.num_layers,
-            "kv_num_head": spec.num_kv_heads,
-            "head_dim": spec.head_dim,
-            "block_size": spec.block_size,
-            "cache_dtype": spec.dtype,
-            "layout": spec.layout,
-            "scales": spec.scales,
-            "tp": spec.tp_size,
-        },
+        "config": config | {"tp": spec.tp_size},
         "pool_blocks": cache.num_blocks,
         "pool_bytes": cache.nbytes,
         "block_bytes": spec.block_bytes,

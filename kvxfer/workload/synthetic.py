@@ -11,6 +11,7 @@ from kvxfer.daemon.trace import Trace
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.remote import RemoteDecode
 from kvxfer.workload.results import Report
+from kvxfer.workload.settings import PrefillRunSettings
 
 
 def timed_send(
@@ -48,9 +49,10 @@ def timed_send(
 class SyntheticWorkload:
     """Each iteration has fresh tables and fresh data, and decode checks every byte."""
 
-    def __init__(self, node: Node, decode: RemoteDecode, spec: CacheSpec) -> None:
-        settings = node.settings
-        self._node, self._decode = node, decode
+    def __init__(
+        self, node: Node, settings: PrefillRunSettings, decode: RemoteDecode, spec: CacheSpec
+    ) -> None:
+        self._node, self._settings, self._decode = node, settings, decode
         self.warmups, self.iterations = settings.warmup_iters, settings.benchmark_iters
         blocks = settings.request_blocks
         self._num_tokens = blocks * spec.block_size
@@ -68,7 +70,7 @@ class SyntheticWorkload:
 
     def iterate(self, sender: Sender, name: str, timed: bool) -> tuple[int, float, str | None]:
         """Return the bytes of all ranks, the slowest rank's seconds, and what arrived wrong."""
-        ids = [f"{name}-{query}" for query in range(self._node.settings.num_queries)]
+        ids = [f"{name}-{query}" for query in range(self._settings.num_queries)]
         nbytes, seconds, wrong = 0, 0.0, None
         for first in range(0, len(ids), self._at_once):
             moved, took, problem = self._round(sender, ids[first : first + self._at_once], timed)
@@ -76,7 +78,7 @@ class SyntheticWorkload:
         return nbytes, seconds, wrong
 
     def report(self) -> Report:
-        settings = self._node.settings
+        settings = self._settings
         workload = {
             "blocks_per_transfer": settings.request_blocks,
             "num_queries": settings.num_queries,
@@ -86,7 +88,7 @@ class SyntheticWorkload:
         return {"workload": workload}
 
     def _round(self, sender: Sender, ids: list[str], timed: bool) -> tuple[int, float, str | None]:
-        node, decode, settings = self._node, self._decode, self._node.settings
+        node, decode, settings = self._node, self._decode, self._settings
         counts = [settings.request_blocks] * len(ids)
         blocks = node.allocator.reserve(counts, settings.pattern).result()
         tables = dict(zip(ids, blocks, strict=True))

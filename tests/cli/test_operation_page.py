@@ -1,13 +1,13 @@
 """docs/operation.md keeps up with the settings and the metrics."""
 
 import re
-from dataclasses import fields
 
 from prometheus_client import CollectorRegistry
 
-from kvxfer.cli.options import read_config, resolve
-from kvxfer.daemon.settings import DecodeSettings, LoopbackSettings, PrefillSettings
+import kvxfer.cli.app  # noqa: F401  (its commands declare the keys of a file)
+from kvxfer.cli.options import flag_fields, read_config, resolve
 from kvxfer.metrics import Metrics
+from kvxfer.workload.settings import DecodeRunSettings, LoopbackSettings, PrefillRunSettings
 from tests.daemon.processes import ROOT
 
 PAGE = (ROOT / "docs" / "operation.md").read_text()
@@ -19,8 +19,8 @@ def first_column(pattern):
 
 
 def test_it_lists_every_flag_and_no_other():
-    groups = DecodeSettings, PrefillSettings, LoopbackSettings
-    flags = {field.name.replace("_", "-") for group in groups for field in fields(group)}
+    groups = DecodeRunSettings, PrefillRunSettings, LoopbackSettings
+    flags = {field.name.replace("_", "-") for group in groups for field in flag_fields(group)}
     assert first_column(r"`--([\w-]+)`") == flags
 
 
@@ -33,5 +33,5 @@ def test_it_lists_every_metric_of_the_library():
 def test_its_settings_file_is_valid(tmp_path):
     path = tmp_path / "kvxfer.toml"
     path.write_text(re.search(r"```toml\n(.*?)```", PAGE, re.S)[1])
-    assert resolve(DecodeSettings, {}, read_config(path, "decode")).pool_size == "20GiB"
-    assert resolve(PrefillSettings, {}, read_config(path, "prefill")).to == "decode-host:9882"
+    assert resolve(DecodeRunSettings, {}, read_config(path, "decode")).pool_size == "20GiB"
+    assert resolve(PrefillRunSettings, {}, read_config(path, "prefill")).to == "decode-host:9882"

@@ -7,8 +7,9 @@ import typer
 
 from kvxfer.cli import fastdeploy, logs
 from kvxfer.cli.app import app
-from kvxfer.cli.options import with_settings
-from kvxfer.daemon.settings import PrefillSettings
+from kvxfer.cli.options import read_config, resolve, with_settings
+from kvxfer.cli.status import StatusSettings
+from kvxfer.workload.settings import PrefillRunSettings
 from tests.daemon.processes import error_of, patched, run
 
 FILE = """\
@@ -36,7 +37,7 @@ def read(tmp_path, monkeypatch):
 
     @probe.command()
     @with_settings
-    def prefill(settings: PrefillSettings):
+    def prefill(settings: PrefillRunSettings):
         found.append(settings)
 
     def read(flags="", file=b""):
@@ -59,6 +60,31 @@ def test_a_flag_beats_a_variable_which_beats_the_file(read, monkeypatch):
     assert (settings.num_layers, settings.scales, settings.transport) == (8, True, "tcp")
     settings = read("--num_layers 9 --no_scales", FILE)
     assert (settings.num_layers, settings.scales) == (9, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "table", "place"),
+    [
+        ({}, "", "", "socket"),
+        ({}, "", "to = 'c:3'", "to"),
+        ({}, "b:2", "to = 'c:3'", "metrics"),
+        ({"to": "c:3"}, "b:2", "", "to"),
+    ],
+)
+def test_status_asks_where_its_strongest_source_says(
+    tmp_path, monkeypatch, flags, variable, table, place
+):
+    path = tmp_path / "kvxfer.toml"
+    path.write_text(f"socket = 'a'\nmetrics = 'a:1'\nsecret-file = 's'\ntp = 2\n[status]\n{table}")
+    monkeypatch.setenv("KVXFER_METRICS", variable)
+    found = vars(resolve(StatusSettings, flags, read_config(path, "status")))
+    assert dict(found.items() - vars(StatusSettings()).items()).keys() == {place, "secret_file"}
+
+
+def test_status_reads_the_daemons_file(tmp_path):
+    (tmp_path / "kvxfer.toml").write_text(f"{FILE.split('[prefill]')[0]}socket = '{tmp_path}/none'")
+    refusal = error_of(run("status --config", tmp_path / "kvxfer.toml"))
+    assert f"no daemon serves {tmp_path}/none" in refusal
 
 
 def test_flags_take_dashes_or_underscores_and_values_keep_theirs(read):

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from kvxfer import CacheSpec, KVCache, Sender, TransferError
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.errors import printable
+from kvxfer.settings import EndpointSettings
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.remote import RemoteDecode
 from kvxfer.workload.synthetic import timed_send
@@ -95,7 +95,7 @@ def test_a_plain_sender_is_served_and_waits_while_the_pool_is_full(start_decode,
 
 def test_a_wait_for_blocks_is_bounded_and_a_client_that_leaves_frees_its_own(start_decode):
     decode = start_decode("--max_block_num 10")
-    with RemoteDecode(decode.address, LinkSettings()) as holder:
+    with RemoteDecode(decode.address, EndpointSettings()) as holder:
         holder.reserve(["held"], 64, "scattered")
         refusal = error_of(run(f"prefill --to {decode.address} {WORKLOAD} --timeout 0.3"))
         assert "10 blocks were not free in 0.3 s" in refusal
@@ -104,7 +104,7 @@ def test_a_wait_for_blocks_is_bounded_and_a_client_that_leaves_frees_its_own(sta
 
 def test_a_prefill_that_waits_for_blocks_can_be_stopped(start, start_decode):
     decode = start_decode("--max_block_num 10")
-    with RemoteDecode(decode.address, LinkSettings()) as holder:
+    with RemoteDecode(decode.address, EndpointSettings()) as holder:
         holder.reserve(["held"], 64, "scattered")
         prefill = start(f"prefill --to {decode.address} {WORKLOAD} --drain-timeout 0.1")
         until(lambda: decode.metric("kvxfer_waiting_requests") == 1)
@@ -116,7 +116,7 @@ def test_a_prefill_that_waits_for_blocks_can_be_stopped(start, start_decode):
 def test_stale_data_fails_the_check_and_decodes_exit_status(start_decode, sender):
     decode = start_decode("--once")
     Pattern(sender.cache).fill("earlier", [0, 1], 16)
-    with RemoteDecode(decode.address, LinkSettings()) as remote:
+    with RemoteDecode(decode.address, EndpointSettings()) as remote:
         for id, wrong in ("earlier", False), ("later", True):
             remote.reserve([id], 16, "contiguous")
             timed_send(sender, remote.addresses, {id: [0, 1]}, 16)

@@ -4,13 +4,12 @@ import inspect
 import json
 import os
 import subprocess
-from dataclasses import fields
 from unittest import mock
 
 import typer
 
 from kvxfer.cli.app import app
-from kvxfer.cli.options import read_config, resolve
+from kvxfer.cli.options import flag_fields, read_config, resolve
 from tests.daemon.processes import ROOT, SECRET
 
 DEPLOY = ROOT / "deploy"
@@ -38,7 +37,7 @@ def settings_of(words, env=None):
     command = typer.main.get_command(app).commands[name]
     given = command.make_context(name, flags).params
     group = inspect.unwrap(command.callback).__annotations__["settings"]
-    known = {f"KVXFER_{field.name.upper()}" for field in fields(group)} | {"KVXFER_SECRET"}
+    known = {f"KVXFER_{field.name.upper()}" for field in flag_fields(group)} | {"KVXFER_SECRET"}
     assert {name for name in env or {} if name.startswith("KVXFER_")} <= known
     saved = read_config(DEPLOY / given["config"], name) if given["config"] else {}
     with mock.patch.dict(os.environ, env or {}, clear=True):

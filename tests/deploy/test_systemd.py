@@ -34,7 +34,9 @@ def test_each_daemon_accepts_its_settings_and_writes_only_where_it_may(role):
     env = dict(each.split("=") for each in values("Environment"))
     settings = settings_of(shlex.split(line)[1:], env)
     assert (
-        settings.socket.parent == settings.socket_dir == Path("/run", *values("RuntimeDirectory"))
+        settings.socket.parent
+        == Path(settings.socket_dir)
+        == Path("/run", *values("RuntimeDirectory"))
     )
     assert settings.secret_file.name == values("LoadCredential")[0].partition(":")[0]
     assert settings.drain_timeout < int(*values("TimeoutStopSec"))

@@ -4,8 +4,8 @@ import resource
 
 import pytest
 
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.doctor import gpus, memory, nics
+from kvxfer.settings import EndpointSettings
 from kvxfer.transport.rdma import library
 from tests.transport.rdma.fakes import V2, Sysfs
 
@@ -20,7 +20,7 @@ def statuses(findings):
 
 
 def ports(**settings):
-    link = LinkSettings(**settings)
+    link = EndpointSettings(**settings)
     return statuses(nics.check_ports(link, nics.rdma_wanted(link)))
 
 
@@ -53,7 +53,7 @@ def test_each_gpu_is_shown_with_its_nearest_nics(sysfs):
     near = sysfs.gpu("pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:00.0")
     far = sysfs.gpu("pci0000:80/0000:80:01.0/0000:81:00.0", numa=1)
     sysfs.nic("mlx5_0", pci="pci0000:00/0000:00:01.0/0000:01:00.0/0000:03:00.0")
-    first, second = nics.check_distances(LinkSettings(), [near, far], True)
+    first, second = nics.check_distances(EndpointSettings(), [near, far], True)
     assert (first.status, first.detail) == ("ok", "mlx5_0 (same PCIe switch)")
     assert (second.status, second.detail) == ("warn", "mlx5_0 (far or unknown)")
 
@@ -61,7 +61,9 @@ def test_each_gpu_is_shown_with_its_nearest_nics(sysfs):
 def test_one_way_to_gpu_memory_is_enough_unless_another_is_named(sysfs):
     def ways(error, rdma=True, **settings):
         found = gpus.Gpus(chosen=0, dmabuf_error=error)
-        return [each.status for each in gpus.check_gpudirect(found, LinkSettings(**settings), rdma)]
+        return [
+            each.status for each in gpus.check_gpudirect(found, EndpointSettings(**settings), rdma)
+        ]
 
     assert ways("") == ["ok", "skip"]
     assert ways("", gpu_memory="peermem") == ["ok", "fail"]
@@ -75,7 +77,7 @@ def test_one_way_to_gpu_memory_is_enough_unless_another_is_named(sysfs):
 def test_nvrtc_is_needed_only_with_a_gpu():
     def nvrtc(chosen):
         found = gpus.Gpus(chosen=chosen, nvrtc_error="missing")
-        return statuses(gpus.check_gpus(found, LinkSettings()))["nvrtc"]
+        return statuses(gpus.check_gpus(found, EndpointSettings()))["nvrtc"]
 
     assert (nvrtc(None), nvrtc(0)) == ("skip", "fail")
 

@@ -14,7 +14,8 @@ from functools import partial
 from kvxfer import CacheSpec, SetupError
 from kvxfer.bench.transfer.pair import Pair, Row, Workload, microseconds
 from kvxfer.cache.spec import spec_to_dict
-from kvxfer.daemon.settings import REFERENCE, LinkSettings
+from kvxfer.daemon.settings import REFERENCE
+from kvxfer.settings import EndpointSettings
 
 log = logging.getLogger(__name__)
 PEERS = ("nixl", "nixl-threads", "mooncake")
@@ -37,7 +38,7 @@ def reference_workload(pattern: str) -> Workload:
 class Bench:
     """`beside` names what runs after kvxfer: `limits`, `checksum`, and any of PEERS."""
 
-    def __init__(self, link: LinkSettings, to: str | None, beside: Sequence[str] = ()) -> None:
+    def __init__(self, link: EndpointSettings, to: str | None, beside: Sequence[str] = ()) -> None:
         self._link, self._to, self._beside = link, to, beside
         self._about: Row = {}
 

@@ -21,7 +21,7 @@ from kvxfer.workload.synthetic import timed_send
 class Own(Side):
     def __init__(self, place: Place, checksum: bool = False) -> None:
         super().__init__(place)
-        self._options = place.link.end_options()
+        self._options = place.link.endpoint_options()
         self._options["checksum"] |= checksum
         self._timeout = place.link.timeout
         self._attempts = itertools.count()  # both ends count alike, to name each attempt

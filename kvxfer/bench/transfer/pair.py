@@ -15,7 +15,7 @@ from kvxfer.bench.transfer.side import Place
 from kvxfer.bench.transfer.workers import Handle, Worker
 from kvxfer.cache.spec import spec_to_dict
 from kvxfer.control.address import parse_address, resolve
-from kvxfer.daemon.settings import LinkSettings
+from kvxfer.settings import EndpointSettings
 
 Row = dict[str, Any]
 _MOST_ITERATIONS = 200
@@ -39,7 +39,7 @@ class Workload:
 class Pair(ExitStack):
     """The source is on this host, and so is the destination unless `to` names a server."""
 
-    def __init__(self, kind: str, link: LinkSettings, to: str | None) -> None:
+    def __init__(self, kind: str, link: EndpointSettings, to: str | None) -> None:
         super().__init__()
         self._kind, self._names = kind, map(str, itertools.count())
         self._pool: tuple[CacheSpec, int] | None = None

@@ -203,7 +203,7 @@ class Mooncake(Peer):
 
         self._host = _address_towards(place.host) if place.sending else place.host
         self._engine = TransferEngine()
-        nics = place.link.nics or ""
+        nics = ",".join(place.link.nics)
         _succeed(
             "initialize", self._engine.initialize(self._host, "P2PHANDSHAKE", self._protocol, nics)
         )

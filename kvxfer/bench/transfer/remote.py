@@ -14,8 +14,8 @@ from kvxfer.bench.transfer.side import Place
 from kvxfer.bench.transfer.workers import SIDES, Handle, Worker
 from kvxfer.control.address import parse_address, resolve
 from kvxfer.control.remote import Call, Caller, serve
-from kvxfer.daemon.settings import LinkSettings
 from kvxfer.errors import printable
+from kvxfer.settings import EndpointSettings
 from kvxfer.util import checks
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _MARK = CacheSpec(1, 1, 1, 1, "uint8", model="kvxfer bench serve")
 
 
 class RemoteWorker(Handle):
-    def __init__(self, kind: str, to: str, link: LinkSettings) -> None:
+    def __init__(self, kind: str, to: str, link: EndpointSettings) -> None:
         self._to, self._timeout = to, link.timeout + 5
         self._caller = Caller(to, link.secret_file, link.connect_timeout)
         if self._caller.spec.model != _MARK.model:
@@ -49,7 +49,7 @@ class RemoteWorker(Handle):
         self._thread.shutdown()
 
 
-def serve_destinations(listen: str, link: LinkSettings, stop: threading.Event) -> None:
+def serve_destinations(listen: str, link: EndpointSettings, stop: threading.Event) -> None:
     """Answer one call at a time until `stop`. Callers choose a transport or device left at auto."""
     calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
     workers: dict[str, Worker] = {}

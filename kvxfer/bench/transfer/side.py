@@ -7,7 +7,7 @@ from kvxfer import CacheSpec, KVCache
 from kvxfer.cache.spec import spec_from_dict
 from kvxfer.daemon.allocator import BlockAllocator, Table
 from kvxfer.daemon.ranks import pick_device
-from kvxfer.daemon.settings import LinkSettings
+from kvxfer.settings import EndpointSettings
 from kvxfer.workload.pattern import Pattern
 
 
@@ -15,7 +15,7 @@ class Place(NamedTuple):
     """Where an end runs."""
 
     sending: bool
-    link: LinkSettings
+    link: EndpointSettings
     bind: str
     """The address that the destination listens on."""
     host: str

@@ -56,7 +56,7 @@ class RDMACommunicator:
                 _log_everything()
             self._timeout = environment.read("KVXFER_TIMEOUT", environment.seconds, 30.0)
             self._patience = environment.read("KVXFER_CONNECT_TIMEOUT", environment.seconds, 30.0)
-            options = environment.end_options(checks.integer("gpu_idx", gpu_idx, 0))
+            options = environment.endpoint_options(checks.integer("gpu_idx", gpu_idx, 0))
             sizes = block_number, block_bytes, scale_block_bytes
             by_part = dict(zip(PARTS, pointers, strict=True))
             cache = KVCache(pool.describe(by_part, *sizes, prefill_tp_size, prefill_tp_idx))

@@ -4,73 +4,49 @@ import fcntl
 import os
 import socket
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import fields
+from functools import partial
 from typing import Any, TypeVar
 
-from kvxfer.settings import TRANSPORTS, Network
+from kvxfer.settings import Network, TransferSettings
 from kvxfer.util import checks
+from kvxfer.util.fields import Field, Settings, parse, variable
+from kvxfer.util.fields import truth as truth
 
 T = TypeVar("T")
 _SIOCGIFADDR = 0x8915
-_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_ORIGINAL_NAMES = {
+    "gid_index": "KVCACHE_RDMA_GID_INDEX",
+    "ib_timeout": "KVCACHE_IB_TIMEOUT",
+    "relaxed_ordering": "KVCACHE_RELAX_ORDERING",
+}
+# FastDeploy assigns the addresses, and the communicator has a timeout of its own.
+_LEFT_OUT = ("advertise", "data_port", "timeout")
 
 
-def read(name: str, parse: Callable[[str], T], default: T) -> T:
+def read(name: str, parser: Callable[[str], T], default: T) -> T:
     """An empty variable counts as unset. Raises ValueError, naming it, for a bad one."""
     text = os.environ.get(name, "").strip()
     try:
-        return parse(text) if text else default
+        return parser(text) if text else default
     except ValueError as error:
         raise ValueError(f"{name}={text!r} is wrong: {error}") from None
-
-
-def truth(text: str) -> bool:
-    checks.choice("it", text.lower(), _TRUE + _FALSE)
-    return text.lower() in _TRUE
 
 
 def seconds(text: str) -> float:
     return checks.seconds("it", float(text))
 
 
-_NETWORK: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "KVCACHE_RDMA_GID_INDEX": ("gid_index", int),
-    "KVCACHE_IB_TIMEOUT": ("ib_timeout", int),
-    "KVCACHE_RELAX_ORDERING": ("relaxed_ordering", truth),
-    "KVXFER_NICS": ("nics", str),
-    "KVXFER_TRAFFIC_CLASS": ("traffic_class", int),
-    "KVXFER_SERVICE_LEVEL": ("service_level", int),
-    "KVXFER_MTU": ("mtu", int),
-    "KVXFER_GPU_MEMORY": ("gpu_memory", str),
-    "KVXFER_TCP_STREAMS": ("tcp_streams", int),
-    "KVXFER_SOCKET_DIR": ("socket_dir", str),
-    "KVXFER_PEER_TIMEOUT": ("peer_timeout", float),
-}
-
-
-def end_options(gpu_idx: int) -> dict[str, Any]:
-    """The keyword arguments that both ends take."""
-    return {
-        "transport": read("KVXFER_TRANSPORT", _transport, "auto"),
-        "secret": read("KVXFER_SECRET_FILE", Path, None),
-        "insecure": read("KVXFER_INSECURE", truth, False),
-        "checksum": read("KVXFER_CHECKSUM", truth, False),
-        "network": network(gpu_idx),
-    }
+def endpoint_options(gpu_idx: int) -> dict[str, Any]:
+    """The keyword arguments that both endpoints take."""
+    return TransferSettings(**_given(TransferSettings)).options_with(network(gpu_idx))
 
 
 def network(gpu_idx: int) -> Network:
-    values: dict[str, Any] = {"ib_timeout": 18, "relaxed_ordering": False}  # the original's
+    defaults: dict[str, Any] = {"ib_timeout": 18, "relaxed_ordering": False}  # the original's
     if nics := Network(nics=read("KVCACHE_RDMA_NICS", str, "")).nics:
-        values["nics"] = [nics[gpu_idx % len(nics)]]
-    for name, (field, parse) in _NETWORK.items():
-
-        def checked(text: str, field: str = field, parse: Callable[[str], Any] = parse) -> Any:
-            return getattr(Network(**{field: parse(text)}), field)
-
-        if (value := read(name, checked, None)) is not None:
-            values[field] = value
-    return Network(**values)
+        defaults["nics"] = [nics[gpu_idx % len(nics)]]
+    return Network(**defaults | _given(Network))
 
 
 def listen_host() -> str:
@@ -78,9 +54,15 @@ def listen_host() -> str:
     return named or read("KVCACHE_SOCKET_IFNAME", _address_of, "127.0.0.1")
 
 
-def _transport(text: str) -> str:
-    checks.choice("it", text, TRANSPORTS)
-    return text
+def variables(group: type[Settings]) -> dict[str, Field]:
+    """A group's settings, by the names of their variables."""
+    taken = (field for field in fields(group) if field.name not in _LEFT_OUT)
+    return {_ORIGINAL_NAMES.get(field.name, variable(field)): field for field in taken}
+
+
+def _given(group: type[Settings]) -> dict[str, Any]:
+    found = {f.name: read(n, partial(parse, f, "it"), None) for n, f in variables(group).items()}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _address_of(interface: str) -> str:

@@ -4,33 +4,29 @@ import fnmatch
 import ipaddress
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from kvxfer.control.address import is_loopback
-from kvxfer.settings import TRANSPORTS, Network
+from kvxfer.settings import Network, TransferSettings
 from kvxfer.util import checks
+from kvxfer.util.fields import kind_of, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """See docs/vllm.md for each field."""
+class Settings(TransferSettings):
+    """Each field is a key. docs/vllm.md says more about each."""
 
-    host: str = "127.0.0.1"
-    bootstrap_port: int = 8998
-    worker_port: int = 0
-    prefill_hosts: Sequence[str] | None = None
-    secret_file: str | None = None
-    insecure: bool = False
-    transport: str = "auto"
-    timeout: float = 120.0
-    checksum: bool = False
-    check_weights: bool = True
-    copy_at_end: bool | None = None
-    export_fd: bool | None = None
-    network: Network = field(default_factory=Network)
+    host: str = setting("127.0.0.1", "Where prefill listens.")
+    bootstrap_port: int = setting(8998, "Where decode finds prefill's workers.", low=1, high=65535)
+    worker_port: int = setting(0, "The first of the workers' ports; 0 for any.", high=65535)
+    prefill_hosts: Sequence[str] | None = setting(None, "The hosts that decode may dial.")
+    check_weights: bool = setting(True, "Refuse a prefill with other weights.")
+    copy_at_end: bool | None = setting(None, "Copy once, after the last layer.")
+    export_fd: bool | None = setting(None, "Make vLLM's extensible cache shareable.")
+    network: Network = setting(Network, "An object with the fields of `Network`.")
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
@@ -46,15 +42,13 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.host, str) or not self.host:
             raise ValueError(f"host must be a name or an IP address, not {self.host!r}")
-        checks.integer("bootstrap_port", self.bootstrap_port, 1, 65535)
-        checks.integer("worker_port", self.worker_port, 0, 65535)
-        checks.choice("transport", self.transport, TRANSPORTS)
+        super().__post_init__()
         object.__setattr__(self, "timeout", checks.seconds("timeout", self.timeout))
-        for name in ("insecure", "checksum", "check_weights", "copy_at_end", "export_fd"):
-            automatic = getattr(self, name) is None and getattr(Settings, name) is None
-            if not (automatic or isinstance(getattr(self, name), bool)):
-                raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}")
-        if not isinstance(self.secret_file, str | None):
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if kind_of(field) is bool and not isinstance(value, field.type):  # type: ignore[arg-type]
+                raise ValueError(f"{field.name} must be true or false, not {value!r}")
+        if not isinstance(self.secret_file, str | Path | None):
             raise ValueError("secret_file must be a path")
         hosts = self.prefill_hosts
         if not isinstance(hosts, list | tuple | None) or not all(
@@ -72,13 +66,7 @@ class Settings:
     @property
     def common(self) -> dict[str, Any]:
         """The arguments that a Sender and a Receiver share."""
-        return {
-            "transport": self.transport,
-            "secret": Path(self.secret_file) if self.secret_file else None,
-            "insecure": self.insecure,
-            "checksum": self.checksum,
-            "network": self.network,
-        }
+        return self.options_with(self.network)
 
     def may_dial(self, host: str) -> bool:
         """Whether decode may connect to a host that a request names. No name is resolved."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvxfer.integrations.fastdeploy import environment as variables
+from kvxfer.settings import Network, TransferSettings
 from tests.daemon.processes import ROOT, environment, report, run
 
 PYTHON = [sys.executable]
@@ -41,6 +42,7 @@ def test_the_example(folder, port):
 def test_the_manual_lists_every_variable():
     sources = "".join(path.read_text() for path in Path(variables.__file__).parent.glob("*.py"))
     read = {word for word in sources.split('"') if word.startswith(("KVCACHE_", "KVXFER_"))}
+    read |= {*variables.variables(Network), *variables.variables(TransferSettings)}
     manual = (ROOT / "docs" / "fastdeploy.md").read_text()
     assert len(read) > 10 and {name for name in read if f"`{name}`" not in manual} == set()
 

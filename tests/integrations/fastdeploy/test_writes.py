@@ -6,7 +6,8 @@ import pytest
 from kvxfer.bench.fastdeploy import Communicating
 from kvxfer.bench.transfer.side import Place
 from kvxfer.cache.spec import spec_to_dict
-from kvxfer.daemon.settings import REFERENCE, LinkSettings
+from kvxfer.daemon.settings import REFERENCE
+from kvxfer.settings import EndpointSettings
 from tests.harness.ends import until
 from tests.integrations.fastdeploy.nodes import HOST, Nodes, Pool, apply
 
@@ -23,7 +24,7 @@ def write_and_compare(prefill, decode, pool, layers=(2, 0)):
 
 
 def test_the_reference_workload(nodes):
-    link = LinkSettings(transport=nodes.transport, device=nodes.device)
+    link = EndpointSettings(transport=nodes.transport, device=nodes.device)
     prefill, decode = (
         nodes.child().make(Communicating, Place(sending, link, HOST, HOST))
         for sending in (True, False)

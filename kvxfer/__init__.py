@@ -1,6 +1,7 @@
 """kvxfer moves an LLM's KV cache from prefill workers to decode workers.
 
-The names in `__all__`, and those of `kvxfer.kernels`, are the public API.
+The names in `__all__`, and those of `kvxfer.kernels`, are the public API. docs/api.md is its
+reference.
 """
 
 import importlib
@@ -31,6 +32,9 @@ __all__ = [
     "attach",
 ]
 
+__version__: str
+"""The installed package's version, or `"unknown"` in a checkout that is not installed."""
+
 # Imported at first use, so that `kvxfer --help` loads neither numpy nor ZMQ.
 _MODULES = {
     "CacheGroup": "cache.spec",
@@ -52,10 +56,20 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "kernels":
             return importlib.import_module("kvxfer.kernels")
+        if name == "__version__":
+            return _version()
         if name not in _MODULES:
             raise AttributeError(f"module 'kvxfer' has no attribute {name!r}")
         globals()[name] = value = getattr(importlib.import_module(f"kvxfer.{_MODULES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, "__version__"})
+
+    def _version() -> str:
+        from importlib import metadata
+
+        try:
+            return metadata.version("kvxfer")
+        except metadata.PackageNotFoundError:
+            return "unknown"

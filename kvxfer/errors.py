@@ -11,7 +11,7 @@ REASONS: dict[str, bool] = {
     "duplicate": True,  # the id was used before
     "expired": True,  # either side's deadline passed
     "peer_lost": True,  # the peer died, restarted or went silent
-    "link_lost": True,  # the data path broke, or was cut to fence another transfer
+    "link_lost": True,  # the channel broke, or was closed to fence another transfer
     "checksum": True,  # the destination differs from the source
     "limit": True,  # too many peers or transfers
     "closed": True,  # either side is draining or closed
@@ -20,17 +20,19 @@ REASONS: dict[str, bool] = {
 
 
 class TransferError(Exception):
-    """A transfer failed. Its blocks may be reused; at the receiver they hold nothing of value.
+    """A transfer has failed, or a peer could not be reached.
 
-    `reason` is short and stable. `retryable` says whether a new attempt, under a new id, may
-    succeed with nothing else changed.
+    The transfer's blocks are the caller's again. At the receiver they hold nothing of value.
     """
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(reason, message)
-        self.reason = reason
-        self.message = message
-        self.retryable = REASONS[reason]
+        self.reason: str = reason
+        """A short, stable name for the cause, such as `"expired"`. docs/failures.md lists them."""
+        self.message: str = message
+        """What happened, for a person to read. Its wording may change between releases."""
+        self.retryable: bool = REASONS[reason]
+        """Whether a new attempt, under a new id, may succeed with nothing else changed."""
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"

@@ -23,25 +23,35 @@ from kvxfer.util import checks
 
 
 class KVCache:
-    """A pool. Make one with `allocate` or `wrap`.
+    """A pool: the paged memory in which one rank keeps its KV cache.
 
-    `k`, `v`, `k_scale` and `v_scale` have a tensor for each layer that the rank holds, in the order
-    of `spec.layers`. A part that no layer has is empty; one that some lack is None there.
+    Make one with `allocate` or `wrap`. kvxfer does not track which blocks are free; the caller
+    says which blocks hold each request.
+
+    `k`, `v`, `k_scale` and `v_scale` each have a tensor for every layer that the rank holds, in the
+    order of `spec.held_layers`. One that no layer has is empty, and one that only some layers have
+    holds None for the others.
     """
 
     def __init__(self, memory: Memory, tensors: dict[str, tuple[Any, ...]] | None = None) -> None:
-        self.memory = memory
-        self.spec = memory.placement.spec
-        self.num_blocks = memory.placement.num_blocks
-        self.device = "cpu" if memory.gpu is None else f"cuda:{memory.gpu}"
-        self.nbytes = self.num_blocks * self.spec.block_bytes
+        self.memory: Memory = memory
+        """The pool's addresses and strides, for kvxfer's own use. Treat it as opaque."""
+        self.spec: CacheSpec = memory.placement.spec
+        """What the pool holds."""
+        self.num_blocks: int = memory.placement.num_blocks
+        """The number of blocks. Block tables hold numbers from 0 to `num_blocks - 1`."""
+        self.device: str = "cpu" if memory.gpu is None else f"cuda:{memory.gpu}"
+        """Where the pool lies: `"cpu"` or `"cuda:N"`."""
+        self.nbytes: int = self.num_blocks * self.spec.block_bytes
+        """The bytes of all blocks together, without any padding between them."""
         vars(self).update(tensors or {})
 
     @classmethod
     def allocate(cls, spec: CacheSpec, num_blocks: int, device: Any = "cpu") -> "KVCache":
-        """Allocate a zeroed pool that a peer on this host can read with no copy in between.
+        """Allocate a zeroed pool, which a peer on the same host can read in place.
 
-        Raises SetupError if the device is missing or full.
+        `device` is `"cpu"`, `"cuda"`, `"cuda:N"` or a `torch.device`. Raises SetupError if the
+        device is missing or has too little memory.
         """
         checks.instance("spec", spec, CacheSpec)
         num_blocks, gpu = checks.integer("num_blocks", num_blocks, 1), _gpu_index(device)
@@ -59,10 +69,13 @@ class KVCache:
         k_scale: Sequence[Any] | None = None,
         v_scale: Sequence[Any] | None = None,
     ) -> "KVCache":
-        """Use an engine's own tensors, or numpy arrays, in place. They may have any strides.
+        """Make a pool of an engine's own torch tensors or numpy arrays, without copying them.
 
-        The cache keeps them alive, and they must not be resized or moved. Raises ValueError for
-        one that does not fit the spec.
+        Each argument has a tensor for every layer that the rank holds, shaped as `spec.layout`
+        says. The tensors may have any positive strides, so K and V may be interleaved, and the
+        layers may be views of one allocation. All must be on one device and have the same number
+        of blocks. The pool keeps them alive, and they must not be resized or moved. Raises
+        ValueError for a tensor that does not fit the spec.
         """
         checks.instance("spec", spec, CacheSpec)
         given = {
@@ -85,18 +98,22 @@ class KVCache:
 
     @cached_property
     def k(self) -> Sequence[Any]:
+        """The keys of each layer, or its MLA latent or state."""
         return self._tensors("k")
 
     @cached_property
     def v(self) -> Sequence[Any]:
+        """The values of each layer."""
         return self._tensors("v")
 
     @cached_property
     def k_scale(self) -> Sequence[Any]:
+        """The scales of each layer's keys, if the spec has `scales`."""
         return self._tensors("k_scale")
 
     @cached_property
     def v_scale(self) -> Sequence[Any]:
+        """The scales of each layer's values, if the spec has `scales`."""
         return self._tensors("v_scale")
 
     def __repr__(self) -> str:

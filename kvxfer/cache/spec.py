@@ -29,27 +29,41 @@ def dtype_name(dtype: object) -> str:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that share a block table. Fields left as None are the spec's.
+    """Layers that share a block table, in a model whose layers do not all cache alike.
 
-    `window`: only the last so many tokens are kept and sent.
-    `state`: a block holds one opaque state for the request, such as Mamba's, and not tokens. It
-    is `k[layer]`, shaped [blocks, heads, head_dim], with a `v` only if `v_head_dim` is given, and
-    lies in the block that the request's last token falls into.
+    List the groups in `CacheSpec.groups`. A field that is left as None takes the spec's value.
     """
 
     name: str
+    """The group's key in the `blocks` of `send` and `expect`, of 1 to 128 characters."""
     layers: Sequence[int]
+    """The model's layers that belong to the group."""
     _: KW_ONLY
     window: int | None = None
+    """The length of a sliding window. Only a request's last `window` tokens are moved."""
     state: bool = False
+    """Whether a block holds one state for the whole request, such as Mamba's, instead of tokens.
+
+    `k[layer]` is then `[blocks, heads, head_dim]`, and there is a `v` only if the group gives
+    `v_head_dim`. The state lies in the block that the request's last token falls into. Such a
+    group can have no `window`, `scales` or `mla`, and does not take them from the spec.
+    """
     num_kv_heads: int | None = None
+    """The number of KV heads of these layers, over all ranks."""
     head_dim: int | None = None
+    """The width of one head of K in these layers."""
     v_head_dim: int | None = None
+    """The width of one head of V in these layers, or 0 if they have no V."""
     block_size: int | None = None
+    """The number of tokens in one of the group's blocks."""
     dtype: Any = None
+    """The type of K and V in these layers."""
     layout: str | None = None
+    """The order of the axes in one of the group's blocks."""
     scales: bool | None = None
+    """Whether these layers have a scale for each token and head."""
     mla: bool | None = None
+    """Whether these layers cache one MLA latent instead of K and V."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not 0 < len(self.name) <= 128:
@@ -126,38 +140,65 @@ def head_range(num_heads: int, tp_size: int, tp_rank: int) -> range:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """A model's KV cache, and the share of it that one rank holds.
+    """What a model's KV cache looks like, and which part of it one rank holds.
 
-    `num_layers` and `num_kv_heads` are the whole model's. Two ends may differ in `block_size`,
-    `layout`, `tp_size`, `tp_rank` and `layers`; any other difference is refused.
-
-    dtype: a name or a `torch.dtype`; `"fp8"` is `float8_e4m3fn`.
-    layout: `"NHD"`, where `k[layer]` is [blocks, tokens, heads, dim], or `"HND"`, [blocks, heads,
-        tokens, dim]. `"packed"` (see `kvxfer.kernels`) and `"opaque:ANY-NAME"`, [blocks, heads,
-        ...], move as whole blocks per head, between equal layouts and block sizes.
-    scales: there are float32 `k_scale` and `v_scale`, shaped like `k` without its last axis.
-    model: a fingerprint of all else that gives the bytes their meaning, static fp8 scales included.
-    v_head_dim: V's width where it is not K's; 0 for no V.
-    mla: one latent, `k[layer]` of [blocks, tokens, head_dim], held whole by every rank, and no V.
-    layers: the layers of this pipeline stage, in the order of the cache's tensors. Default: all.
-    groups: layers with block tables of their own. `blocks` is then a dict by group name.
+    The specs of a sender and a receiver may differ in `block_size`, `layout`, `tp_size`, `tp_rank`
+    and `layers`, and kvxfer converts between them. Any other difference in what a layer caches
+    fails with the reason `mismatch`. A spec that contradicts itself raises ValueError.
     """
 
     num_layers: int
+    """The number of layers of the whole model, over all pipeline stages."""
     num_kv_heads: int
+    """The number of KV heads of the whole model, over all tensor-parallel ranks."""
     head_dim: int
+    """The width of one head of K, and by default of V."""
     block_size: int
+    """The number of tokens in one block."""
     dtype: Any
+    """The type of K and V, as a name or a `torch.dtype`.
+
+    It is `bfloat16`, `float16`, `float32`, `float8_e4m3fn` (or `fp8`), `float8_e5m2` or `uint8`.
+    """
     layout: str = "NHD"
+    """The order of the axes of each layer's tensors.
+
+    `"NHD"` is `[blocks, tokens, heads, dim]` and `"HND"` is `[blocks, heads, tokens, dim]`, and
+    kvxfer converts between the two. `"packed"` is the layout of that name in `paged_attention`.
+    `"opaque:ANY-NAME"` is `[blocks, heads, ...]`, with contents that kvxfer does not interpret.
+    These last two move a whole block of a head at a time, so the peer needs the same layout and
+    block size.
+    """
     scales: bool = False
+    """Whether there are float32 `k_scale` and `v_scale`, shaped like `k` without its last axis."""
     tp_size: int = 1
+    """The number of tensor-parallel ranks. It must divide `num_kv_heads`, or be a multiple of it.
+
+    Each rank holds an equal run of consecutive heads. With more ranks than heads, consecutive
+    ranks hold copies of the same head.
+    """
     tp_rank: int = 0
+    """This rank's index among the tensor-parallel ranks."""
     model: str = ""
+    """A fingerprint of everything else that gives the bytes their meaning.
+
+    Put the weights and any static fp8 scales into it. kvxfer only compares it with the peer's.
+    """
     _: KW_ONLY
     v_head_dim: int | None = None
+    """The width of one head of V where it differs from K's, or 0 if there is no V."""
     mla: bool = False
+    """Whether a layer caches one MLA latent instead of K and V. It needs `num_kv_heads=1`.
+
+    `k[layer]` is then `[blocks, tokens, head_dim]`, every rank holds all of it, and there is no V.
+    """
     layers: Sequence[int] | None = None
+    """The layers of this pipeline stage, in the order of the pool's tensors. None means all."""
     groups: Sequence[CacheGroup] = ()
+    """Sets of layers that have block tables of their own. Each layer must be in exactly one.
+
+    With groups, the `blocks` of `send` and `expect` is a dict from group name to block table.
+    """
 
     def __post_init__(self) -> None:
         def settle(name: str, value: object) -> None:
@@ -188,19 +229,22 @@ class CacheSpec:
 
     @cached_property
     def held_groups(self) -> tuple[Group, ...]:
-        """The groups that this rank holds layers of. Without `groups`, one named ""."""
+        """The groups that this rank holds layers of, with every field filled in.
+
+        A spec without `groups` has one, whose name is empty.
+        """
         if not self.groups:
             return (self._settle(CacheGroup("all", self.held_layers))._replace(name=""),)
         return tuple(group for group in map(self._settle, self.groups) if group.layers)
 
     @cached_property
     def group_of(self) -> dict[int, Group]:
-        """The group of each held layer."""
+        """For each layer that this rank holds, its entry of `held_groups`."""
         return {layer: group for group in self.held_groups for layer in group.layers}
 
     @property
     def block_bytes(self) -> int:
-        """Bytes of one block on this rank, over all its layers and parts."""
+        """The bytes of one block on this rank, summed over its layers, K, V and scales."""
         return sum(len(g.layers) * g.block_bytes(p) for g in self.held_groups for p in g.parts)
 
     def _settle(self, group: CacheGroup) -> Group:

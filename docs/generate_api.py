@@ -167,7 +167,9 @@ def anchor(heading):
 
 def render(root=ROOT):
     """Return the page's text, and the public names that have no description."""
-    package = griffe.load("kvxfer", search_paths=[root], try_relative_path=False, allow_inspection=False)
+    package = griffe.load(
+        "kvxfer", search_paths=[root], try_relative_path=False, allow_inspection=False
+    )
     kernels = package["kernels"]
     names = sorted(package.exports, key=[*READING_ORDER, *package.exports].index)
     page = Page()

@@ -48,6 +48,7 @@ _MODULES = {
     "SetupError": "errors",
     "Transfer": "endpoint.transfer",
     "TransferError": "errors",
+    "__version__": "util.version",
     "attach": "api.client",
 }
 
@@ -56,20 +57,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "kernels":
             return importlib.import_module("kvxfer.kernels")
-        if name == "__version__":
-            return _version()
         if name not in _MODULES:
             raise AttributeError(f"module 'kvxfer' has no attribute {name!r}")
         globals()[name] = value = getattr(importlib.import_module(f"kvxfer.{_MODULES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__, "__version__"})
-
-    def _version() -> str:
-        from importlib import metadata
-
-        try:
-            return metadata.version("kvxfer")
-        except metadata.PackageNotFoundError:
-            return "unknown"
+        return sorted({*globals(), *_MODULES})

@@ -1,6 +1,5 @@
 """What is counted. No label ever holds text from a peer or a transfer's id."""
 
-import importlib.metadata
 import platform
 import threading
 import weakref
@@ -22,6 +21,7 @@ from prometheus_client.utils import floatToGoString
 from kvxfer.errors import REASONS
 from kvxfer.protocol.messages import VERSION
 from kvxfer.protocol.state import Result
+from kvxfer.util.version import __version__
 
 _BUCKETS = (0.00025, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 _BOUNDS = [*map(floatToGoString, _BUCKETS), "+Inf"]
@@ -32,13 +32,6 @@ _HISTOGRAMS = {
 }
 _lock = threading.Lock()
 _by_registry: "weakref.WeakKeyDictionary[CollectorRegistry, Metrics]" = weakref.WeakKeyDictionary()
-
-
-def version() -> str:
-    try:
-        return importlib.metadata.version("kvxfer")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
 
 
 class Metrics(Collector):
@@ -66,7 +59,7 @@ class Metrics(Collector):
             Gauge, "channels", "Open data paths, and why each was chosen.", *path, "choice"
         )
         build = make(Gauge, "build_info", "This build.", "version", "protocol", "python")
-        build.labels(version(), VERSION, platform.python_version()).set(1)
+        build.labels(__version__, VERSION, platform.python_version()).set(1)
 
     @staticmethod
     def of(registry: CollectorRegistry | None) -> "Metrics":

@@ -177,4 +177,4 @@ class Receives(View[E]):
 
 def endpoint_of(view: View[E]) -> E:
     """For the parts of kvxfer that need more of an endpoint than its users do."""
-    return view._endpoint
+    return view._endpoint  # noqa: SLF001

@@ -35,7 +35,7 @@ class Handler:
 
 
 class Connection:
-    """ZMQ reconnects silently, so messages are numbered; a gap or a disconnect ends the connection."""
+    """ZMQ reconnects silently, so messages are numbered, and a gap or a disconnect is final."""
 
     handler: Handler
 
@@ -134,7 +134,7 @@ class Connection:
         )
 
     def beat(self, now: float, peer_timeout: float) -> None:
-        """Send a heartbeat if nothing else left lately, and end the connection if the peer is silent."""
+        """Send a heartbeat if nothing else left lately. A peer that is silent is lost."""
         if self._received != self._received_at_tick:
             self._received_at_tick, self._last_heard = self._received, now
         elif now - self._last_heard > peer_timeout and now - self._last_beat < _STALL_SECONDS:

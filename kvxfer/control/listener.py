@@ -25,7 +25,7 @@ class Listener:
         admit: Callable[[bytes, str, Hello], Connection],
         on_refusal: Callable[[str, TransferError], None],
     ) -> None:
-        """`admit(connection id, address, hello)` returns the new connection, or raises TransferError."""
+        """`admit(connection id, address, hello)` returns a connection, or raises TransferError."""
         self._keys = keys
         self._introduce = introduce
         self._admit = admit

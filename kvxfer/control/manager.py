@@ -60,7 +60,7 @@ class ConnectionManager:
         return bound.result()
 
     def dial(self, address: str) -> Connection:
-        """Start a connection; the caller sets its handler at once. Raises TransferError at the limit."""
+        """The caller sets the connection's handler at once. Raises TransferError at the limit."""
         connection = self._new_connection(os.urandom(16), address)
         self.connections[connection] = dialer = Dialer(
             self._reactor, connection, self._keys, self._introduce

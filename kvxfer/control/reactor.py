@@ -170,7 +170,7 @@ class Reactor:
     def _poll(self) -> None:
         # The loop's epoll descriptor shows every event, but not work that is queued in the loop.
         self._run_queued()
-        fd = self.loop._get_backend_id()  # type: ignore[attr-defined]
+        fd = self.loop._get_backend_id()  # type: ignore[attr-defined]  # noqa: SLF001
         until = self._awake_until
         busy = time.monotonic_ns() < until and self._poller.until_readable(fd, until)
         if late := time.monotonic_ns() > until + POLL_NS:

@@ -71,7 +71,7 @@ class Options:
 
 
 class LocalEndpoint(Endpoint, Generic[M]):
-    """What `SendingEndpoint` and `ReceivingEndpoint` share. Their constructors end with `_start`."""
+    """What `SendingEndpoint` and `ReceivingEndpoint` share. Each calls `_start` last."""
 
     def __init__(self, cache: KVCache, options: Options, machine: type[M], sending: bool) -> None:
         checks.instance("cache", cache, KVCache)

@@ -36,7 +36,7 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
         self._start()
 
     def expect(self, request: ExpectRequest, gated: bool | None = None) -> Transfer:
-        """If `gated`, nothing is written until `open_gate`. By default, the current stream decides."""
+        """If `gated`, nothing is written until `open_gate`. None lets the stream decide."""
         if not (request.source or self.address or self._accept):
             raise ValueError("expect needs `source`, as the Receiver was made with listen=None")
         with self._driver as machine:

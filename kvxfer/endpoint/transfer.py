@@ -207,6 +207,6 @@ class Transfer:
 
 def slots_of(transfers: Iterable[Transfer]) -> list[_core.ProgressSlot | None]:
     try:
-        return [transfer._slot for transfer in transfers]
+        return [transfer._slot for transfer in transfers]  # noqa: SLF001
     except (TypeError, AttributeError):
         raise ValueError(f"transfers must be a list of Transfers, not {transfers!r:.80}") from None

@@ -34,7 +34,7 @@ class _Envelope(msgspec.Struct):
 
 
 def decode(data: bytes) -> Message:
-    """Return a peer's message, with fields of the declared types and bounds, or raise ValueError."""
+    """Return a peer's message, with the declared types and bounds, or raise ValueError."""
     try:
         try:
             return _decode(data)

@@ -40,7 +40,7 @@ class Profile(NamedTuple):
 
 
 class Peer(PeerState):
-    """The sender starts each channel. A broken one is replaced, and so is a poor one if it can be."""
+    """The sender starts each channel, and replaces one that is broken or could be better."""
 
     def __init__(self, address: str, ours: Profile, actions: deque[Action]) -> None:
         super().__init__(address)

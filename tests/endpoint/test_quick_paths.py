@@ -1,13 +1,14 @@
 """What makes a transfer on one host quick must not change what it does."""
 
 import os
+import threading
 
 import pytest
 
-from kvxfer import CacheSpec
+from kvxfer import CacheSpec, Network
 from kvxfer.control import reactor
 from kvxfer.util.cores import usable_cores
-from tests.harness.ends import Cluster, Path, until
+from tests.harness.ends import PATIENCE, Cluster, Path, until
 
 SPEC = CacheSpec(2, 1, 8, 1, "float16")
 
@@ -41,6 +42,44 @@ def test_polling_ends_deliver_and_go_back_to_sleep(transport):
         receiver.expect("never", [0], 1, timeout=0.2)
         assert receiver.outcome("never") == "expired"
         until(lambda: not any(end.run(is_polling) for end in ends))
+
+
+def block_the_control_thread(end):
+    """Without the lock, as when it waits for the GIL."""
+    blocked, end.unblock, end.called_on = threading.Event(), threading.Event(), []
+    end.transfers["a"].add_done_callback(
+        lambda _: end.called_on.append(threading.current_thread().name)
+    )
+    end.end._endpoint.reactor.loop.call_soon_threadsafe(lambda: (blocked.set(), end.unblock.wait()))
+    assert blocked.wait(PATIENCE)
+
+
+def sees_the_end(end, how):
+    return end.transfers["a"].done if how == "done" else bool(end.end.finished())
+
+
+def threads_called_back(end, unblock):
+    if unblock:
+        end.unblock.set()
+    return end.called_on
+
+
+@pytest.mark.parametrize("how", ["done", "finished"])
+def test_a_caller_that_polls_needs_no_control_thread_and_runs_no_callback(how):
+    with Cluster(Path("shm")) as cluster:
+        patient = {"network": Network(peer_timeout=PATIENCE)}
+        sender, receiver = cluster.sender(SPEC, **patient), cluster.receiver(SPEC, **patient)
+        sender.fill([3], 1)
+        receiver.expect("a", [5], 1)
+        sender.send("a", receiver.address, [3], 1)
+        until(lambda: receiver.api("status")["transfers"][0]["state"] == "moving")
+        receiver.run(block_the_control_thread)
+        sender.ready("a")
+        until(lambda: receiver.run(sees_the_end, how))
+        assert (sender.outcome("a"), receiver.outcome("a")) == ("ok", "ok")
+        assert receiver.holds_only(([5], 1))
+        assert receiver.run(threads_called_back, False) == []
+        assert until(lambda: receiver.run(threads_called_back, True)) == ["kvxfer-control"]
 
 
 def test_a_short_message_never_overtakes_a_long_one():

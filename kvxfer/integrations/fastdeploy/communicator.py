@@ -86,7 +86,7 @@ class RDMACommunicator:
             if rest:
                 raise ValueError(f"dst_tp_size={dst_tp_size} must divide prefill_tp_size={size}")
             if new := not writer.joined(address):
-                # A connection would keep dialing. The caller's one sending thread must not wait for that.
+                # An endpoint would keep dialing, and the caller's one sending thread must not wait.
                 socket.create_connection(parse_address(address), self._patience).close()
             about = writer.join(address, ranks, self._patience)
         except (ValueError, OSError, TransferError) as error:

@@ -41,7 +41,7 @@ def drop_last_token(config: Any, cache_config: Any, request: Any) -> None:
         request.prompt_token_ids.pop()
     if request.prompt_embeds is not None:
         request.prompt_embeds = request.prompt_embeds[:-1]
-    request._all_token_ids.pop()
+    request._all_token_ids.pop()  # noqa: SLF001
     request.num_prompt_tokens -= 1
     request.truncate_block_hashes(cache_config.hash_block_size, config.num_hash_lookahead_tokens)
 

@@ -84,8 +84,8 @@ class Engine:
         vLLM keeps room for such a request, and keeps it ahead of the loads that hold blocks. If it
         does not fit, those can then never run and free theirs. Passed over, it queues as others do.
         """
-        parked = request in self._scheduler._parked_reservations
-        self._scheduler._unreserve_parked(request)
+        parked = request in self._scheduler._parked_reservations  # noqa: SLF001
+        self._scheduler._unreserve_parked(request)  # noqa: SLF001
         return parked
 
     def fail(self, request: Any) -> None:

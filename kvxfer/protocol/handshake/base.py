@@ -139,7 +139,7 @@ class Handshake(ABC, Generic[S]):
         dst: Tables | None,
         upto: int,
     ) -> None:
-        """Give the job the segments up to a token. A side that it need not address has no tables."""
+        """Give the job the segments up to a token. A side that it cannot reach has no tables."""
         offer = attempt.offer
         for index in offer.overlaps:
             overlap = attempt.layout.overlaps[index]

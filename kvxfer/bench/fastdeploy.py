@@ -53,13 +53,13 @@ class Communicating(Side):
         self._comm = RDMACommunicator(
             role, 0, "0", k, v, self.cache.num_blocks, size, k_scale, v_scale, scale_size
         )
-        return self._comm._end.address
+        return self._comm._endpoint.address
 
     def connect(self, destination: str) -> dict[str, Any]:
         self._port = str(parse_address(destination)[1])
         if self._comm.connect(_HOST, self._port):
             raise SetupError("connect failed")
-        return {"transport": self._comm._end.connect(destination)["transport"]}
+        return {"transport": self._comm._endpoint.connect(destination, 30)["transport"]}
 
     def aim(self, tables: list[bytes], mode: str = "") -> None:
         pairs = zip(self.tables.values(), tables, strict=True)

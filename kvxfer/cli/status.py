@@ -64,19 +64,19 @@ def _ask(settings: StatusSettings) -> Generator[Status, None, None]:
         yield _from_socket(settings.socket)
     while settings.metrics:
         yield _from_web(settings.metrics)
-    from kvxfer.control.remote import Caller
+    from kvxfer.control import remote
 
-    with Caller(settings.to, settings.secret_file, _PATIENCE_SECONDS) as daemon:
+    with remote.RemoteEndpoint(settings.to, settings.secret_file, _PATIENCE_SECONDS) as daemon:
         while True:
-            yield daemon.call({"op": "status"}, _PATIENCE_SECONDS)["result"]
+            yield daemon.call(remote.Status(), _PATIENCE_SECONDS)
 
 
 def _from_socket(path: Path) -> Status:
-    from kvxfer.attached.unix import greet
+    from kvxfer.attached import messages, unix
 
-    hello = greet(path, "status", _PATIENCE_SECONDS)
+    hello = unix.greet(path, messages.Report, _PATIENCE_SECONDS)
     hello.connection.close()
-    return dict(hello.answer["status"])
+    return dict(hello.answer.status)
 
 
 def _from_web(address: str) -> Status:

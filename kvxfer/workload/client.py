@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvxfer import Receiver, Transfer, TransferError
+from kvxfer.control.rpc import Call
 from kvxfer.daemon.allocator import Table
 from kvxfer.daemon.node import Node
 from kvxfer.util import checks
+from kvxfer.workload.messages import Check, Generate, Prompt, Reserve
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.prefixes import Prefixes
-from kvxfer.workload.rendezvous import Answer
 from kvxfer.workload.results import Report
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class Client:
 
     def __init__(self, shared: Shared) -> None:
         self._shared, self._node = shared, shared.node
-        self._calls: queue.SimpleQueue[tuple[dict[str, Any], Answer] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Call[Any] | None] = queue.SimpleQueue()
         self._gone: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self._tables: list[Table] = []
         self._transfers: list[Transfer] = []
@@ -58,10 +59,10 @@ class Client:
     def busy(self) -> bool:
         return bool(self._tables)
 
-    def submit(self, body: dict[str, Any], answer: Answer) -> None:
+    def submit(self, call: Call[Any]) -> None:
         if self._calls.qsize() >= MAX_QUEUED_CALLS:
             raise TransferError("limit", f"more than {MAX_QUEUED_CALLS} calls at once")
-        self._calls.put((body, answer))
+        self._calls.put(call)
 
     def leave(self) -> None:
         """Stop, and free this client's blocks as soon as that is safe."""
@@ -71,64 +72,59 @@ class Client:
             transfer.cancel()
 
     def _run(self) -> None:
-        operations = {
-            "reserve": self._reserve,
-            "check": self._check,
-            "prompt": self._reserve_prompt,
-            "generate": self._generate,
+        handlers: dict[type, Callable[[Any], Any]] = {
+            Reserve: self._reserve,
+            Check: self._check,
+            Prompt: self._reserve_prompt,
+            Generate: self._generate,
         }
         while (call := self._calls.get()) and not self._gone.done():
-            body, answer = call
             try:
-                checks.choice("op", body.get("op"), operations)
-                answer(operations[body["op"]](body))
+                call.reply(handlers[type(call.request)](call.request))
             except Exception as error:
                 self._release()
-                answer(error)
+                call.fail(error)
         self._release()
 
-    def _reserve(self, body: dict[str, Any]) -> None:
-        ids = body["ids"]
-        self._begin(body["num_tokens"])
-        self._allocate([self._blocks(self._num_tokens)] * len(ids), body)
+    def _reserve(self, request: Reserve) -> None:
+        self._begin(request.num_tokens)
+        self._allocate([self._blocks(self._num_tokens)] * len(request.ids), request)
         for table in self._tables:
             self._shared.pattern.poison(table)
-        for id, table in zip(ids, self._tables, strict=True):
-            self._expect(id, table, body)
+        for id, table in zip(request.ids, self._tables, strict=True):
+            self._expect(id, table, request.timeout)
 
-    def _check(self, body: dict[str, Any]) -> str | None:
+    def _check(self, request: Check) -> str | None:
         self._wait()
         wrong = None
         for transfer, table in zip(self._transfers, self._tables, strict=True):
             if problem := self._shared.pattern.check(transfer.id, table, self._num_tokens):
                 log.error("%s", problem, extra={"transfer": transfer.id})
                 wrong = wrong or problem
-        self._finish(body, wrong, {})
+        self._finish(request.seconds, wrong, {})
         return wrong
 
-    def _reserve_prompt(self, body: dict[str, Any]) -> int:
-        """Return how many tokens are here already."""
+    def _reserve_prompt(self, request: Prompt) -> int:
         self._model()
-        self._begin(len(body["tokens"]))
-        self._prompt = body["tokens"]
-        self._limit = checks.integer("max_new_tokens", body["max_new_tokens"], 1)
+        self._begin(len(request.tokens))
+        self._prompt, self._limit = request.tokens, request.max_new_tokens
         count = self._blocks(self._num_tokens + self._limit)
         prefixes, fits = self._shared.prefixes, count <= self._node.allocator.num_blocks
-        if prefixes and fits and (hit := prefixes.take(self._prompt, count, body["pattern"])):
+        if prefixes and fits and (hit := prefixes.take(self._prompt, count, request.pattern)):
             self._tables, self._cached = [hit[0]], hit[1]
         else:
-            self._allocate([count], body)
-        self._expect(body["id"], self._tables[0], body)
+            self._allocate([count], request)
+        self._expect(request.id, self._tables[0], request.timeout)
         return self._cached
 
-    def _generate(self, body: dict[str, Any]) -> Report:
+    def _generate(self, request: Generate) -> Report:
         self._wait()
         model, cache, (table,) = self._model(), self._node.cache, self._tables
         wrong = None
-        if model.digest(cache, table, self._cached, self._num_tokens) != body["digest"]:
+        if model.digest(cache, table, self._cached, self._num_tokens) != request.digest:
             wrong = f"the cache of {self._transfers[0].id!r} is not what was sent"
         tokens: list[int] = []
-        steps = model.generate(cache, table, self._num_tokens, body["first_token"], self._limit)
+        steps = model.generate(cache, table, self._num_tokens, request.first_token, self._limit)
         while not self._gone.done():
             with self._shared.model_lock:  # a step at a time, so that clients take turns
                 token = next(steps, None)
@@ -137,7 +133,7 @@ class Client:
             tokens.append(token)
         if self._shared.prefixes and not wrong:
             self._shared.prefixes.remember(self._prompt, table)
-        self._finish(body, wrong, {"token_ids": tokens, "text": model.decode(tokens)})
+        self._finish(request.seconds, wrong, {"token_ids": tokens, "text": model.decode(tokens)})
         return {"token_ids": tokens, "wrong": wrong}
 
     def _model(self) -> "Llama":
@@ -151,24 +147,24 @@ class Client:
     def _begin(self, num_tokens: int) -> None:
         self._release()
         self._refuse_if_draining()
-        self._num_tokens, self._cached = checks.integer("num_tokens", num_tokens, 1), 0
+        self._num_tokens, self._cached = num_tokens, 0
 
     def _refuse_if_draining(self) -> None:
         if self._node.stop.is_set():
             raise TransferError("closed", "it is draining")
 
-    def _allocate(self, counts: list[int], body: dict[str, Any]) -> None:
-        timeout = checks.seconds("timeout", body["timeout"])
-        granted = self._node.allocator.reserve(counts, body["pattern"])
+    def _allocate(self, counts: list[int], request: Reserve | Prompt) -> None:
+        timeout = checks.seconds("timeout", request.timeout)
+        granted = self._node.allocator.reserve(counts, request.pattern)
         concurrent.futures.wait([granted, self._gone], timeout, "FIRST_COMPLETED")
         if granted.cancel():
             raise TransferError("expired", f"{sum(counts)} blocks were not free in {timeout:g} s")
         self._tables = granted.result()
         self._refuse_if_draining()
 
-    def _expect(self, id: str, table: Table, body: dict[str, Any]) -> None:
+    def _expect(self, id: str, table: Table, timeout: float) -> None:
         expect = self._shared.receiver.expect
-        self._transfers.append(expect(id, table, self._num_tokens, self._cached, body["timeout"]))
+        self._transfers.append(expect(id, table, self._num_tokens, self._cached, timeout))
 
     def _wait(self) -> None:
         if not self._transfers:
@@ -176,8 +172,8 @@ class Client:
         for transfer in self._transfers:
             transfer.wait()
 
-    def _finish(self, body: dict[str, Any], wrong: str | None, more: Report) -> None:
-        seconds = None if body["seconds"] is None else checks.seconds("seconds", body["seconds"])
+    def _finish(self, seconds: float | None, wrong: str | None, more: Report) -> None:
+        seconds = None if seconds is None else checks.seconds("seconds", seconds)
         self._shared.record(self._transfers, seconds, wrong, more)
         self._release()
 

@@ -5,19 +5,19 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
 
 from kvxfer import Offer, SetupError, Transfer, TransferError
-from kvxfer.cache.spec import MAX_HEADS
-from kvxfer.control.remote import serve
+from kvxfer.api.view import endpoint_of
+from kvxfer.control.remote import Status
+from kvxfer.control.rpc import Call, RpcServer
 from kvxfer.daemon.allocator import Table
 from kvxfer.daemon.geometry import pool_spec
 from kvxfer.daemon.node import Node
 from kvxfer.daemon.settings import DECODE_BLOCKS
-from kvxfer.util import checks
 from kvxfer.workload.client import Client, Shared
+from kvxfer.workload.messages import Check, Gather, Generate, Prompt, Reserve
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.prefixes import Prefixes
 from kvxfer.workload.rendezvous import Rendezvous
@@ -39,7 +39,7 @@ class Decode:
         self, node: Node, settings: DecodeRunSettings, request_tokens: int | None = None
     ) -> None:
         self._node, self._settings = node, settings
-        self._clients: dict[Hashable, Client] = {}
+        self._clients: dict[str, Client] = {}
         self._rendezvous = Rendezvous()
         self._waiting: dict[str, Future[list[Table]]] = {}  # offers, by id
         self._lock = threading.Lock()  # for what goes into the report
@@ -66,7 +66,13 @@ class Decode:
         self._listening = threading.Event()
         self.receiver = node.open_receiver(settings.listen, on_offer=self._on_offer)
         self._shared = Shared(node, self.receiver, self._record, pattern, model, prefixes)
-        serve(self.receiver, self._on_call)
+        calls = RpcServer()
+        calls.on(Status, lambda call: call.reply(node.status()))
+        calls.on(Gather, self._rendezvous.gather)
+        for kind in Reserve, Check, Prompt, Generate:
+            calls.on(kind, self._on_call)
+        calls.on_leave(self._on_leave)
+        endpoint_of(self.receiver).serve(calls)
         self._listening.set()
         for offer in self.receiver.offers():
             self._on_offer(offer)
@@ -135,26 +141,16 @@ class Decode:
             if seconds is not None:
                 self._tally.add(sum(t.nbytes for t in transfers), seconds)
 
-    def _on_call(self, call: Any) -> None:
-        body, answer = call.body, functools.partial(_answer, call)
-        try:
-            if body is None:
-                self._rendezvous.leave(call.peer)
-                if client := self._clients.get(call.peer):
-                    client.leave()
-            elif body["op"] == "status":
-                answer(self._node.status())
-            elif body["op"] == "gather":
-                size = checks.integer("size", body["size"], 1, MAX_HEADS)
-                number = checks.integer("number", body["number"], 0, size - 1)
-                self._rendezvous.gather(call.peer, body["job"], number, size, body["value"], answer)
-            else:
-                if call.peer not in self._clients:
-                    self._clients[call.peer] = Client(self._shared)
-                    self._served = True
-                self._clients[call.peer].submit(body, answer)
-        except Exception as error:
-            answer(error)
+    def _on_call(self, call: Call[Any]) -> None:
+        if call.peer not in self._clients:
+            self._clients[call.peer] = Client(self._shared)
+            self._served = True
+        self._clients[call.peer].submit(call)
+
+    def _on_leave(self, peer: str) -> None:
+        self._rendezvous.leave(peer)
+        if client := self._clients.get(peer):
+            client.leave()
 
     def _on_offer(self, offer: Offer) -> None:
         """Take in what a plain `Sender` sends, once there is room, and drop it on arrival."""
@@ -188,17 +184,3 @@ class Decode:
             self._node.allocator.free(table)
         else:
             transfer.add_done_callback(done)
-
-
-def _answer(call: Any, result: Any) -> None:
-    if isinstance(result, TransferError):
-        call.reply({"error": result.reason, "message": result.message})
-    elif isinstance(result, ValueError):
-        call.reply({"error": "rejected", "message": str(result)})
-    elif isinstance(result, KeyError | TypeError):
-        call.reply({"error": "protocol", "message": f"a malformed call: {result!r}"})
-    elif isinstance(result, Exception):
-        log.error("a call failed", exc_info=result)
-        call.reply({"error": "internal", "message": repr(result)})
-    else:
-        call.reply({"result": result})

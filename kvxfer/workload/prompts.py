@@ -7,6 +7,7 @@ from kvxfer import CacheSpec, Sender
 from kvxfer.daemon.allocator import Table
 from kvxfer.daemon.node import Node
 from kvxfer.workload.llama import Llama
+from kvxfer.workload.messages import Generate, Prompt
 from kvxfer.workload.remote import RemoteDecode
 from kvxfer.workload.results import Report
 from kvxfer.workload.settings import PrefillRunSettings
@@ -36,21 +37,13 @@ class ModelWorkload:
         tokens, limit = self._prompts[index], settings.max_new_tokens
         blocks = math.ceil(len(tokens) / node.cache.spec.block_size)
         (table,) = node.allocator.reserve([blocks], settings.pattern).result()
-        cached = self._decode.call(
-            "prompt", id=name, tokens=tokens, max_new_tokens=limit, pattern=settings.pattern
-        )
+        cached = self._decode.call(Prompt(settings.timeout, name, tokens, limit, settings.pattern))
         start = time.perf_counter()
         first_token, nbytes, tail = self._prefill(sender, name, table, tokens)
         seconds = time.perf_counter() - start
         digest = self._model.digest(node.cache, table, cached, len(tokens))
         node.allocator.free(table)
-        reply = self._decode.call(
-            "generate",
-            timeout=settings.timeout + limit,
-            first_token=first_token,
-            digest=digest,
-            seconds=seconds,
-        )
+        reply = self._decode.call(Generate(settings.timeout + limit, first_token, digest, seconds))
         self._results[index] = {
             "prompt_tokens": len(tokens),
             "cached_tokens": cached,

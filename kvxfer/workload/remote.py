@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from kvxfer import TransferError
-from kvxfer.control.remote import Caller
+from kvxfer.control.remote import RemoteEndpoint
 from kvxfer.daemon.ranks import Rank, rank_addresses, read_hosts
-from kvxfer.errors import REASONS, printable
+from kvxfer.errors import printable
 from kvxfer.settings import EndpointSettings
+from kvxfer.workload.messages import Check, Gather, Reserve, WorkloadRequest
 
 log = logging.getLogger(__name__)
 _GRACE = 5  # seconds past decode's own deadline, so that its reason is the one reported
@@ -23,23 +24,25 @@ class RemoteDecode:
     A round is `reserve`, then sends to `addresses`, then `check`. Failures raise `TransferError`.
     """
 
-    def __init__(self, to: str, link: EndpointSettings) -> None:
-        self._timeout = link.timeout
+    def __init__(self, to: str, settings: EndpointSettings) -> None:
+        self._timeout = settings.timeout
         hosts = read_hosts(to)
         with ExitStack() as stack:
-            first = stack.enter_context(_dial(hosts[0], link))
+            first = stack.enter_context(_dial(hosts[0], settings))
             self.addresses = rank_addresses(hosts, first.spec.tp_size)
-            self._callers = [first]
-            self._callers += (stack.enter_context(_dial(each, link)) for each in self.addresses[1:])
-            for number, caller in enumerate(self._callers):
-                if caller.spec.tp_rank != number:
+            self._ranks = [first]
+            self._ranks += (
+                stack.enter_context(_dial(each, settings)) for each in self.addresses[1:]
+            )
+            for number, remote in enumerate(self._ranks):
+                if remote.spec.tp_rank != number:
                     raise ValueError(
-                        f"--to: {self.addresses[number]} is decode's rank {caller.spec.tp_rank},"
+                        f"--to: {self.addresses[number]} is decode's rank {remote.spec.tp_rank},"
                         f" not {number}"
                     )
             self._stack = stack.pop_all()
         self.spec, self.device = first.spec, first.device
-        self.num_blocks: int = min(caller.num_blocks for caller in self._callers)
+        self.num_blocks: int = min(remote.num_blocks for remote in self._ranks)
 
     def __enter__(self) -> Self:
         return self
@@ -50,15 +53,12 @@ class RemoteDecode:
     def reserve(self, ids: Sequence[str], num_tokens: int, pattern: str) -> None:
         """Have every rank allocate, poison and expect; wait while a pool is full."""
         # Every client takes the ranks in this order, so no two wait for each other.
-        for rank in range(len(self._callers)):
-            self.call("reserve", rank, ids=list(ids), num_tokens=num_tokens, pattern=pattern)
+        for rank in range(len(self._ranks)):
+            self.call(Reserve(self._timeout, list(ids), num_tokens, pattern), rank)
 
     def check(self, seconds: float | None = None) -> str | None:
-        """Have every rank check and free what it reserved. Return what is wrong, if anything.
-
-        `seconds` is how long the round took, if it counts towards decode's report.
-        """
-        found = [self.call("check", rank, seconds=seconds) for rank in range(len(self._callers))]
+        """Have every rank check and free what it reserved. Return what is wrong, if anything."""
+        found = [self.call(Check(self._timeout, seconds), n) for n in range(len(self._ranks))]
         return next((printable(wrong) for wrong in found if wrong), None)
 
     def gather(self, rank: Rank, value: Any) -> list[Any]:
@@ -66,26 +66,20 @@ class RemoteDecode:
         if rank.size == 1:
             return [value]
         # The others may wait here while rank 0 waits for blocks at each of decode's ranks.
-        timeout = self._timeout * (len(self._callers) + 1)
-        member: dict[str, Any] = {"job": rank.job, "number": rank.number, "size": rank.size}
-        return list(self.call("gather", timeout=timeout, value=value, **member))
+        timeout = self._timeout * (len(self._ranks) + 1)
+        return list(self.call(Gather(timeout, value, rank.job, rank.number, rank.size)))
 
-    def call(self, op: str, rank: int = 0, timeout: float | None = None, **body: Any) -> Any:
-        timeout = timeout or self._timeout
-        reply = self._callers[rank].call({"op": op, "timeout": timeout} | body, timeout + _GRACE)
-        if reason := reply.get("error"):
-            message = f"decode at {self.addresses[rank]}: {printable(reply.get('message'))}"
-            raise TransferError(reason if reason in REASONS else "protocol", message)
-        return reply["result"]
+    def call(self, request: WorkloadRequest, rank: int = 0) -> Any:
+        return self._ranks[rank].call(request, request.timeout + _GRACE)
 
 
-def _dial(address: str, link: EndpointSettings) -> Caller:
+def _dial(address: str, settings: EndpointSettings) -> RemoteEndpoint:
     """Wait for the name too: in Kubernetes and Compose it resolves only once decode is up."""
-    patience, logged = link.connect_timeout, ""
+    patience, logged = settings.connect_timeout, ""
     deadline = time.monotonic() + patience
     while True:
         try:
-            return Caller(address, link.secret_file, patience, link.peer_timeout)
+            return RemoteEndpoint(address, settings.secret_file, patience, settings.peer_timeout)
         except TransferError as error:
             patience = round(deadline - time.monotonic() - _RETRY_SECONDS)
             if error.reason != "peer_lost" or patience <= 0:

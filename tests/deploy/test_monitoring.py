@@ -15,7 +15,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from prometheus_client import CollectorRegistry
 
 from kvxfer import TransferError
-from kvxfer.control.remote import Caller
+from kvxfer.control.remote import RemoteEndpoint
 from kvxfer.errors import REASONS
 from kvxfer.metrics import Metrics
 from tests.daemon.processes import GEOMETRY, WORKLOAD, Daemon, get, until
@@ -105,7 +105,7 @@ def test_a_live_pair_fills_every_panel_and_raises_only_the_alert_that_it_earns(l
 
     def refused():
         with pytest.raises(TransferError, match="auth"):
-            Caller("127.0.0.1:9882", "not the secret of that decode")
+            RemoteEndpoint("127.0.0.1:9882", "not the secret of that decode")
         return any(alert["state"] == "firing" for alert in ask("alerts")["alerts"])
 
     until(refused)

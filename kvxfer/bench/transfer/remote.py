@@ -9,11 +9,13 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from kvxfer import CacheSpec, KVCache, Receiver, SetupError
+from kvxfer import CacheSpec, KVCache, Receiver, SetupError, TransferError
+from kvxfer.api.view import endpoint_of
 from kvxfer.bench.transfer.side import Place
 from kvxfer.bench.transfer.workers import SIDES, Handle, Worker
 from kvxfer.control.address import parse_address, resolve
-from kvxfer.control.remote import Call, Caller, serve
+from kvxfer.control.remote import RemoteEndpoint
+from kvxfer.control.rpc import Call, Request, RpcServer
 from kvxfer.errors import printable
 from kvxfer.settings import EndpointSettings
 from kvxfer.util import checks
@@ -23,61 +25,83 @@ _METHODS = ("open", "keep_layers", "prepare", "expect", "check", "count", "liste
 _MARK = CacheSpec(1, 1, 1, 1, "uint8", model="kvxfer bench serve")
 
 
-class RemoteWorker(Handle):
-    def __init__(self, kind: str, to: str, link: EndpointSettings) -> None:
-        self._to, self._timeout = to, link.timeout + 5
-        self._caller = Caller(to, link.secret_file, link.connect_timeout)
-        if self._caller.spec.model != _MARK.model:
-            self._caller.close()
-            raise ValueError(f"--to {to} is not a `kvxfer bench serve`")
-        self._thread = ThreadPoolExecutor(1)
-        self._about = {"kind": kind, "host": resolve(parse_address(to)[0])}
-        self._about |= {"transport": link.transport, "device": link.device}
+class Invoke(Request, tag=False):
+    """Call a method of the caller's destination, which the first call makes. It has no `op`."""
 
-    def post(self, method: str, *arguments: Any) -> None:
-        body = self._about | {"method": method, "arguments": arguments}
-        self._reply: Future[Any] = self._thread.submit(self._caller.call, body, self._timeout)
+    kind: str
+    host: str
+    transport: str
+    device: str
+    method: str
+    arguments: list[Any]
 
-    def result(self) -> Any:
-        failure, result = self._reply.result()
+    @staticmethod
+    def write_reply(result: Any, error: TransferError | None) -> Any:
+        return [error and error.message, result]
+
+    @staticmethod
+    def read_reply(body: Any, address: str) -> Any:
+        failure, result = body
         if failure:
-            raise SetupError(f"{self._to}: {printable(failure, 1000)}")
+            raise SetupError(f"{address}: {printable(failure, 1000)}")
         return result
 
+
+class RemoteWorker(Handle):
+    def __init__(self, kind: str, to: str, link: EndpointSettings) -> None:
+        self._timeout = link.timeout + 5
+        self._remote = RemoteEndpoint(to, link.secret_file, link.connect_timeout)
+        if self._remote.spec.model != _MARK.model:
+            self._remote.close()
+            raise ValueError(f"--to {to} is not a `kvxfer bench serve`")
+        self._thread = ThreadPoolExecutor(1)
+        self._about = kind, resolve(parse_address(to)[0]), link.transport, link.device
+
+    def post(self, method: str, *arguments: Any) -> None:
+        request = Invoke(*self._about, method, list(arguments))
+        self._reply: Future[Any] = self._thread.submit(self._remote.call, request, self._timeout)
+
+    def result(self) -> Any:
+        return self._reply.result()
+
     def close(self) -> None:
-        self._caller.close()
+        self._remote.close()
         self._thread.shutdown()
 
 
 def serve_destinations(listen: str, link: EndpointSettings, stop: threading.Event) -> None:
     """Answer one call at a time until `stop`. Callers choose a transport or device left at auto."""
-    calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[Call[Invoke] | str] = queue.SimpleQueue()  # or a peer that has left
     workers: dict[str, Worker] = {}
 
-    def answer(peer: str, body: dict[str, Any]) -> Any:
-        checks.choice("kind", body["kind"], SIDES)
-        checks.choice("method", body["method"], _METHODS)
+    def invoke(peer: str, request: Invoke) -> Any:
+        checks.choice("kind", request.kind, SIDES)
+        checks.choice("method", request.method, _METHODS)
         if peer not in workers:
-            theirs = {n: body[n] for n in ("transport", "device") if getattr(link, n) == "auto"}
-            place = Place(False, replace(link, **theirs), parse_address(listen)[0], body["host"])
-            workers[peer] = Worker(body["kind"], place)
-        return workers[peer].call(body["method"], *body["arguments"])
+            left_open = (name for name in ("transport", "device") if getattr(link, name) == "auto")
+            chosen = replace(link, **{name: getattr(request, name) for name in left_open})
+            place = Place(False, chosen, parse_address(listen)[0], request.host)
+            workers[peer] = Worker(request.kind, place)
+        return workers[peer].call(request.method, *request.arguments)
 
+    calls = RpcServer(refusal="this is `kvxfer bench serve`, and no daemon")
+    calls.on(Invoke, inbox.put)
+    calls.on_leave(inbox.put)
     options: dict[str, Any] = {"insecure": link.insecure, "registry": CollectorRegistry()}
     with Receiver(KVCache.allocate(_MARK, 1), listen, "tcp", link.secret_file, **options) as door:
-        serve(door, calls.put)
+        endpoint_of(door).serve(calls)
         log.info("listening on %s", door.address)
         while not stop.is_set():
             try:
-                call = calls.get(timeout=0.25)
+                call = inbox.get(timeout=0.25)
             except queue.Empty:
                 continue
-            if call.body is not None:
+            if isinstance(call, Call):
                 try:
-                    call.reply([None, answer(call.peer, call.body)])
-                except (SetupError, ValueError, KeyError, TypeError) as error:
-                    call.reply([str(error), None])
-            elif worker := workers.pop(call.peer, None):
+                    call.reply(invoke(call.peer, call.request))
+                except (SetupError, ValueError) as error:
+                    call.fail(TransferError("rejected", str(error)))
+            elif worker := workers.pop(call, None):
                 worker.close()
     for worker in workers.values():
         worker.close()

@@ -52,11 +52,11 @@ class Metrics(Collector):
         self.writes = make(Counter, "writes", "RDMA writes or socket sends of data.", "transport")
         self.nic_bytes = make(Counter, "nic_bytes", "Cache payload by NIC.", "direction", "nic")
         self.nic_errors = make(Counter, "nic_errors", "Queue pairs that failed, by NIC.", "nic")
-        self.reconnects = make(Counter, "reconnects", "Links and data paths built again.")
+        self.reconnects = make(Counter, "reconnects", "Connections and channels built again.")
         self.refused = make(Counter, "refused_peers", "Peers turned away.", "reason")
-        self.peers = make(Gauge, "peers", "Open links.", "direction")
+        self.peers = make(Gauge, "peers", "Open connections.", "direction")
         self.channels = make(
-            Gauge, "channels", "Open data paths, and why each was chosen.", *path, "choice"
+            Gauge, "channels", "Open channels, and why each was chosen.", *path, "choice"
         )
         build = make(Gauge, "build_info", "This build.", "version", "protocol", "python")
         build.labels(__version__, VERSION, platform.python_version()).set(1)

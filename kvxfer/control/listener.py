@@ -91,7 +91,7 @@ class Listener:
                 self._greet(name, address, message, self._key_of(frame))
             elif not isinstance(message, Bye):
                 self._refuse(
-                    name, TransferError("peer_lost", "the link has ended, or we restarted")
+                    name, TransferError("peer_lost", "the connection has ended, or we restarted")
                 )
         except ValueError as error:
             refusal = TransferError("protocol", f"a message was not understood: {printable(error)}")
@@ -114,7 +114,7 @@ class Listener:
     def _greet(self, name: bytes, address: str, hello: Hello, key: auth.Key | None) -> None:
         hello.check_version()
         if len(connection_id := hello.connection) != 16:
-            raise ValueError("its link is missing or wrong")
+            raise ValueError("its connection id is missing or wrong")
         if key and not key.proves(b"dial", connection_id, hello.proof):
             raise TransferError("auth", "the proof of the secret is wrong")
         connection = self._admit(connection_id, f"{address}/{connection_id[:3].hex()}", hello)

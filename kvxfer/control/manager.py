@@ -90,7 +90,7 @@ class ConnectionManager:
         if self._refusal:
             raise TransferError(self._refusal.reason, self._refusal.message)
         if len(self.connections) >= MAX_PEERS:
-            raise TransferError("limit", f"an end has at most {MAX_PEERS} peers")
+            raise TransferError("limit", f"an endpoint has at most {MAX_PEERS} peers")
         return Connection(self._reactor, connection_id, address, self._forget)
 
     def _forget(self, connection: Connection) -> None:

@@ -40,7 +40,7 @@ class RemoteClient(Handler):
         if server := self._server():
             self._reactor.defer(self._dispatch, server, message.call, message.body)
         else:
-            refusal = TransferError("rejected", "this end is no daemon, and takes no calls")
+            refusal = TransferError("rejected", "this endpoint is no daemon, and takes no calls")
             self._connection.close(refusal)
 
     def lost(self, error: TransferError) -> None:

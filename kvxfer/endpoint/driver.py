@@ -11,7 +11,7 @@ M = TypeVar("M", bound=Machine[Any])
 
 
 class Driver(Generic[M]):
-    """`with driver as machine:` takes the lock and tells the time. Its end runs the actions.
+    """`with driver as machine:` takes the lock and tells the time. Leaving runs the actions.
 
     They run on the calling thread, so that a message leaves at once, and does not wait for the
     control thread to win the GIL. An action may enter the driver again.

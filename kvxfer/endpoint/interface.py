@@ -57,7 +57,7 @@ class Endpoint(ABC):
             request = next_chunk(self.pool, handle.send, blocks, upto)
             if handle.slot.is_open and not handle.slot.round_complete:
                 last = handle.send.upto
-                raise ValueError(f"not every layer of {transfer.id!r} is announced up to {last}")
+                raise ValueError(f"not every layer of {transfer.id!r} is ready up to {last}")
             self._extend(request)
             handle.send, handle.slot.upto = request, request.upto
 
@@ -122,7 +122,7 @@ class Endpoint(ABC):
     def drain(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         with self.reactor:
-            self._refuse_new(TransferError("closed", "the end is draining"))
+            self._refuse_new(TransferError("closed", "the endpoint is draining"))
             handles = list(self._handles.live.values())
         return all(
             handle.completion.wait(max(deadline - time.monotonic(), 0)) for handle in handles

@@ -1,4 +1,4 @@
-"""An endpoint in this process: its wiring, its timer, its workers' events, and its end."""
+"""An endpoint in this process: its wiring, its timer, its workers' events, and closing it."""
 
 import atexit
 import logging
@@ -219,7 +219,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
         with self.reactor:
             if not self._closed:
                 self._closed = True
-                self._shut_down(TransferError("closed", "the end was closed"))
+                self._shut_down(TransferError("closed", "the endpoint was closed"))
                 self.reactor.stop(self._release)
         self.reactor.join()
         self._meter.metrics.refreshers.discard(self._refresh_metrics)
@@ -236,7 +236,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
             found = self._dialed.get(address)
             if found is None or found.connection.error:
                 if self._closed:
-                    return [], TransferError("closed", "the end was closed")
+                    return [], TransferError("closed", "the endpoint was closed")
                 if found and found.peer.layout:
                     self._meter.metrics.reconnects.inc()
                 if len(self._dialed) > 2 * MAX_PEERS:

@@ -101,7 +101,7 @@ class PeerConnection(Handler):
         if self._counted:
             self._context.meter.peers.dec()
             level = logging.DEBUG if error.reason == "closed" else logging.WARNING
-            self._log(level, "the link to %s ended: %s", self.peer.address, error)
+            self._log(level, "the connection to %s ended: %s", self.peer.address, error)
         for task in self._building:
             task.cancel()
         with self._driver as machine:

@@ -65,4 +65,4 @@ class Progress:
             self._publisher.publish(layer, slots, self._stream())  # type: ignore[arg-type]
         except TypeError:
             checks.integer("layer", layer, 0)
-            raise ValueError("only a sender's transfers have layers to announce") from None
+            raise ValueError("only a sender's transfers have layers to publish") from None

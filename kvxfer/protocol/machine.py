@@ -189,7 +189,7 @@ class Machine(ABC, Generic[S]):
 
     def channel_not_built(self, peer: Peer, number: int, error: TransferError) -> None:
         if fatal := peer.not_built(number, error):
-            self.last_refused_peer = f" (no link with {peer.address}: {fatal})"
+            self.last_refused_peer = f" (no channel with {peer.address}: {fatal})"
 
     def channel_closed(self, closed: CloseChannel) -> None:
         """Neither side reaches our pool through the channel any more."""
@@ -303,4 +303,6 @@ _SUCCEEDED = Outcome()
 def too_many(in_flight: int) -> TransferError | None:
     if in_flight < limits.MAX_TRANSFERS:
         return None
-    return TransferError("limit", f"an end has at most {limits.MAX_TRANSFERS} transfers at once")
+    return TransferError(
+        "limit", f"an endpoint has at most {limits.MAX_TRANSFERS} transfers at once"
+    )

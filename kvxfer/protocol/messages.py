@@ -50,7 +50,7 @@ class Hello(Message):
         oldest = self.version if self.oldest is None else self.oldest
         if self.version < OLDEST_VERSION or type(oldest) is not int or oldest > VERSION:
             versions = f"version {VERSION}, the other version {self.version}"
-            raise TransferError("protocol", f"one end speaks protocol {versions}")
+            raise TransferError("protocol", f"one endpoint speaks protocol {versions}")
 
 
 class Ping(Message):

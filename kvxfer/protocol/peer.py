@@ -61,7 +61,7 @@ class Peer(PeerState):
         """Raises TransferError if the connection must not open."""
         ours = self._ours
         if hello.role != ("receiver" if ours.sending else "sender"):
-            raise TransferError("mismatch", f"both ends are {printable(hello.role)}s")
+            raise TransferError("mismatch", f"both endpoints are {printable(hello.role)}s")
         src, dst = (ours.pool, read_pool(hello)) if ours.sending else (read_pool(hello), ours.pool)
         self.checksum |= hello.checksum is True
         if not (ours.by_content and hello.contents is True):

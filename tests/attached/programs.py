@@ -1,6 +1,6 @@
 """Programs that move caches without pause, check them, and write down what they see.
 
-A prefill and a decode program find each other by their `lane`, which is their transfers' tag.
+A prefill and a decode program find each other by their `pairing`, which is their transfers' tag.
 """
 
 import os
@@ -16,16 +16,16 @@ PATIENCE = 60
 MOST_REQUESTS, MOST_BLOCKS = 3, 5
 
 
-def run(folder, role, lane, to):
-    """Work until told to stop. Each line of `journal` is a role, a lane and an event."""
+def run(folder, role, pairing, to):
+    """Work until told to stop. Each line of `journal` is a role, a pairing and an event."""
     journal = os.open(folder / "journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def note(event):
-        os.write(journal, f"{role} {lane} {event}\n".encode())
+        os.write(journal, f"{role} {pairing} {event}\n".encode())
 
     try:
         with kvxfer.attach(folder / role) as client:
-            program = _Program(client, lane, to, note, folder / f"busy-{os.getpid()}")
+            program = _Program(client, pairing, to, note, folder / f"busy-{os.getpid()}")
             deadline = time.monotonic() + 10 * PATIENCE
             while time.monotonic() < deadline and not (folder / f"stop-{role}").exists():
                 getattr(program, role)()
@@ -34,8 +34,8 @@ def run(folder, role, lane, to):
 
 
 class _Program:
-    def __init__(self, client, lane, to, note, busy):
-        self._client, self._lane, self._to, self._note = client, lane, to, note
+    def __init__(self, client, pairing, to, note, busy):
+        self._client, self._lane, self._to, self._note = client, pairing, to, note
         self._busy = busy  # a file that exists from the first transfer on
         self._pattern, self._spec = Pattern(client.cache), client.cache.spec
         self._random = random.Random()

@@ -64,17 +64,23 @@ def test_200_programs_killed_at_random_leak_nothing_and_harm_no_other(services, 
     services.until_empty()
     descriptors = {daemon: open_files(daemon) for daemon in services.daemons.values()}
 
-    def start(role, lane):
-        return spawn(programs.run, folder, role, lane, to)
+    def start(role, pairing):
+        return spawn(programs.run, folder, role, pairing, to)
 
     def events():
         lines = (folder / "journal").read_text().splitlines()
         return Counter(tuple(line.split(" ", 2)) for line in lines)
 
     def busy(role):
-        return [lane for lane in HUNTED if (folder / f"busy-{running[role, lane].pid}").exists()]
+        return [
+            pairing
+            for pairing in HUNTED
+            if (folder / f"busy-{running[role, pairing].pid}").exists()
+        ]
 
-    running = {(role, lane): start(role, lane) for role in ROLES for lane in (SPARED, *HUNTED)}
+    running = {
+        (role, pairing): start(role, pairing) for role in ROLES for pairing in (SPARED, *HUNTED)
+    }
     for number in range(200):
         role = random.choice(ROLES)
         # Every tenth may be still starting, or attaching.
@@ -85,19 +91,19 @@ def test_200_programs_killed_at_random_leak_nothing_and_harm_no_other(services, 
         running[place] = start(*place)
 
     before = events()
-    until(lambda: all((events() - before)[role, str(lane), "ok"] for role, lane in running))
+    until(lambda: all((events() - before)[role, str(pairing), "ok"] for role, pairing in running))
     for role in ROLES:
         (folder / f"stop-{role}").touch()
-        for lane in (SPARED, *HUNTED):
-            running[role, lane].join(90)
-            assert running[role, lane].exitcode == 0
+        for pairing in (SPARED, *HUNTED):
+            running[role, pairing].join(90)
+            assert running[role, pairing].exitcode == 0
 
-    for _, lane, event in events():
+    for _, pairing, event in events():
         # A decode program may be offered what its predecessor had only just asked for.
-        assert event in (("ok",) if int(lane) == SPARED else ("ok", "cancelled", "duplicate"))
+        assert event in (("ok",) if int(pairing) == SPARED else ("ok", "cancelled", "duplicate"))
     for role, daemon in services.daemons.items():
         assert re.search(r"has died, with [1-9] transfers", daemon.stderr)
-        assert any(events()[role, str(lane), "cancelled"] for lane in HUNTED)
+        assert any(events()[role, str(pairing), "cancelled"] for pairing in HUNTED)
     services.until_empty()
     until(lambda: not any(services.status(role)["transfers"] for role in ROLES))
     until(lambda: all(open_files(daemon) <= count for daemon, count in descriptors.items()))

@@ -11,7 +11,7 @@ import pytest
 from kvxfer import CacheSpec, Network, TransferError
 from kvxfer.protocol import codec, messages
 from tests.endpoint.faults.script import FRAME, Script, recording, table
-from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, holdings, move, on
+from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, move, on, resources
 from tests.harness.ends import until
 
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
@@ -57,7 +57,7 @@ def test_damaged_bytes_decode_or_raise_value_error():
 
 
 def still_serves(cluster, receiver, spec, *request):
-    until(lambda: not receiver.run(holdings)["peers"] and not receiver.run(holdings)["lanes"])
+    until(lambda: not receiver.run(resources)["peers"] and not receiver.run(resources)["workers"])
     assert receiver.api("healthy")
     move(cluster.sender(spec), receiver, "after", *request, seed=1)
 

@@ -256,7 +256,7 @@ class Soak:
             first, last = before[child.name], after[child.name]
             held[child.name] = {
                 key: [first[key], last[key]]
-                for key in ("descriptors", "mappings", "lanes", "memory_kib")
+                for key in ("descriptors", "mappings", "workers", "memory_kib")
             }
             for key, (a, b) in held[child.name].items():
                 if b > a + MEMORY_SLACK_KIB * (key == "memory_kib"):

@@ -157,7 +157,7 @@ class Worker:
             "transfers": len(self._end.status()["transfers"]),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "mappings": Path("/proc/self/maps").read_text().count("memfd:kvxfer"),
-            "lanes": sum(_text(name) == "kvxfer-lane\n" for name in names),
+            "workers": sum(_text(name) == "kvxfer-lane\n" for name in names),
             "memory_kib": int(status.get("RssAnon:") or status["VmRSS:"]),
         }
         self._pipe.send(("answer", counts))

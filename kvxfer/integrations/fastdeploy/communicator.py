@@ -124,7 +124,7 @@ class RDMACommunicator:
 
     def _prefill(self) -> Writer:
         if not self._writer:
-            raise ValueError("this end's splitwise_role is 'decode'")
+            raise ValueError("this communicator's splitwise_role is 'decode'")
         return self._writer
 
 

@@ -70,7 +70,7 @@ def describe(
 class SliceMap(LayoutMap):
     """A prefill rank's blocks, each into its slice of a decode block that is `ranks` times as big.
 
-    Decode learns both sizes and prefill's rank from the link's hello, so it serves prefills of
+    Decode learns both sizes and prefill's rank from its hello, so it serves prefills of
     any TP size at once.
     """
 
@@ -88,7 +88,7 @@ class SliceMap(LayoutMap):
             (layer, part): view._replace(offset=index * self._sizes[part])
             for (layer, part), view in dst.views.items()
         }
-        # Each write is whole by itself, so to the life of a transfer there is only one rank.
+        # Each write is whole by itself, so to the protocol there is only one rank.
         spec = replace(src.spec, tp_size=1, tp_rank=0)
         sliced = replace(spec, num_layers=dst.spec.num_layers)
         super().__init__(replace(src, spec=spec), replace(dst, spec=sliced, views=slices))
@@ -134,4 +134,4 @@ def _sizes_of(pool: Placement) -> Sizes:
             return sizes
     except (ValueError, KeyError):
         pass
-    raise TransferError("mismatch", "one end is an RDMACommunicator, and the other is not")
+    raise TransferError("mismatch", "one endpoint is an RDMACommunicator, and the other is not")

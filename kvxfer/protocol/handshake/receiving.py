@@ -120,7 +120,7 @@ class ReceiveHandshake(Handshake[ReceiveState]):
         if pulled and (not attempt.peer_tables or slot.number >= channel.peer_slots):
             return self._fail(state, TransferError("protocol", "the offer names no blocks to read"))
         if (channel, offer.epoch) in self._jobs:
-            return self._fail(state, TransferError("protocol", "the offer's ticket is in use"))
+            return self._fail(state, TransferError("protocol", "the offer's epoch is in use"))
         attempt.skip, attempt.waited = request.skip, self.now - attempt.offered_at
         self._start_job(state, part, channel, slot, request.layer)
         if pulled:

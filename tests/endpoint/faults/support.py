@@ -63,7 +63,7 @@ def timed(call, *args):
 
 
 def go_deaf(end):
-    """Stop the control thread, but not the lanes: the worst order in which threads can wake."""
+    """Stop the control thread, but not the workers: the worst order in which threads can wake."""
     end.end._endpoint.reactor.__enter__()
 
 
@@ -75,7 +75,7 @@ def finished_ids(end):
     return [transfer.id for transfer in end.end.finished()]
 
 
-def holdings(end):
+def resources(end):
     """What a peer could leave behind in this process."""
 
     def name(task):
@@ -87,7 +87,7 @@ def holdings(end):
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "mappings": File("/proc/self/maps").read_text().count("memfd:kvxfer"),
-        "lanes": [*map(name, File("/proc/self/task").iterdir())].count("kvxfer-lane\n"),
+        "workers": [*map(name, File("/proc/self/task").iterdir())].count("kvxfer-lane\n"),
         "peers": len(end.end.status()["peers"]),
     }
 

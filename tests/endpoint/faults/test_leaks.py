@@ -12,10 +12,10 @@ from tests.endpoint.faults.support import (
     WITHOUT_GPU,
     begin,
     finished_ids,
-    holdings,
     move,
     on,
     outcomes,
+    resources,
     timed,
 )
 from tests.harness.ends import until
@@ -43,29 +43,29 @@ def queue_pairs():
 @WITHOUT_GPU
 def test_a_dead_senders_mappings_descriptors_threads_and_queue_pairs_are_freed(cluster):
     receiver = cluster.receiver(SPEC)
-    baseline = receiver.run(holdings), queue_pairs()
+    baseline = receiver.run(resources), queue_pairs()
     mapped = cluster.path.transport == "shm" and not cluster.path.private
     for round in range(2 if EMULATED else 5):
         sender = cluster.sender(SPEC, (256 << 20) // SPEC.block_bytes if mapped else 32)
         begin(sender, receiver, str(round))
-        held = receiver.run(holdings)
-        assert held["lanes"] and held["peers"] == 1
+        held = receiver.run(resources)
+        assert held["workers"] and held["peers"] == 1
         assert held["mappings"] or cluster.path.transport != "shm"
         assert queue_pairs() > baseline[1] or not EMULATED
         sender.kill()
-        until(lambda: (receiver.run(holdings), queue_pairs()) == baseline)
+        until(lambda: (receiver.run(resources), queue_pairs()) == baseline)
 
 
 @WITHOUT_GPU
 def test_a_sender_frees_what_it_held_for_a_dead_receiver(cluster):
     sender = cluster.sender(SPEC, listen="127.0.0.1:0")  # so that ZMQ's own threads have started
-    baseline = sender.run(holdings)
+    baseline = sender.run(resources)
     for round in range(2):
         receiver = cluster.receiver(SPEC)
         begin(sender, receiver, str(round))
-        assert sender.run(holdings) != baseline
+        assert sender.run(resources) != baseline
         receiver.kill()
-        until(lambda: sender.run(holdings) == baseline)
+        until(lambda: sender.run(resources) == baseline)
 
 
 @on("shm", "shm-ring")
@@ -89,11 +89,11 @@ def test_the_ring_serves_many_requests_and_one_far_larger_than_itself_without_gr
     spec = CacheSpec(2, 8, 128, 256, "uint8")  # 1 MiB a block; the ring has 2
     sender, receiver = cluster.sender(spec, 10), cluster.receiver(spec, 10)
     move(sender, receiver, "prefix", [0, 1], [0, 1], 300)
-    before = sender.run(holdings), receiver.run(holdings)
+    before = sender.run(resources), receiver.run(resources)
     for id in map(str, range(60)):
         receiver.expect(id, [0, 1], 300, skip_tokens=256)
         sender.send(id, receiver.address, [0, 1], 300)
         sender.ready(id)
         assert outcomes(id, sender, receiver) == ("ok", "ok")
     move(sender, receiver, "large", range(10), range(10), 2560, seed=1)
-    assert (sender.run(holdings), receiver.run(holdings)) == before
+    assert (sender.run(resources), receiver.run(resources)) == before

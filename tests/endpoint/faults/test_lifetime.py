@@ -34,7 +34,7 @@ SIX = list(range(6)), 6 * SPEC.block_size
 
 
 def wake_and_write_late(sender, id):
-    """Its lanes get the remaining layers before its control thread hears what has happened."""
+    """Its workers get the remaining layers before its control thread hears what has happened."""
     sender.thaw()
     sender.ready(id, [1, 2, 3])
     time.sleep(0.2 * SECOND)
@@ -92,7 +92,7 @@ def test_a_sender_that_gave_up_and_reused_its_blocks_causes_no_wrong_success(clu
     sender.fill(SRC, TOKENS, 2)
 
     receiver.thaw()
-    time.sleep(0.2 * SECOND)  # its lanes run, and a pulling one reads the reused blocks
+    time.sleep(0.2 * SECOND)  # its workers run, and a pulling one reads the reused blocks
     receiver.run(hear_again)
     if receiver.outcome("a") == "ok":  # all had left, and was confirmed, before the cancel
         assert cluster.path.transport == "tcp" or cluster.path.private

@@ -21,10 +21,10 @@ from tests.endpoint.faults.support import (
     TOKENS,
     WITHOUT_NIC,
     begin,
-    holdings,
     move,
     on,
     outcomes,
+    resources,
     timed,
 )
 from tests.harness.ends import until
@@ -190,7 +190,7 @@ def test_a_dying_background_thread_fails_its_transfers_and_healthz(pair, victim,
     assert healthz(web) == 503 and pair[1 - victim].api("healthy")
     sender.send("b", receiver.address, SRC, TOKENS)
     assert sender.outcome("b") == "internal"
-    until(lambda: not broken.run(holdings)["lanes"])
+    until(lambda: not broken.run(resources)["workers"])
     broken.api("close")
 
 

@@ -47,7 +47,7 @@ class View(Generic[E]):
         return self._endpoint.connect(address, seconds)
 
     def status(self) -> dict[str, Any]:
-        """Return the peers and the transfers in flight, as data fit for JSON.
+        """Return the peers and the transfers in flight, with the keys in docs/monitoring.md.
 
         A `Client` gets the whole daemon's, with its pool and its attached programs.
         """
@@ -100,9 +100,9 @@ class Sends(View[E]):
         blocks until the transfer is done. A bad argument raises ValueError; any other refusal
         fails the transfer that is returned.
 
-        id: names the transfer at both sides. It serves once, so a retry takes a new one.
-        to: the receiver's address, or one for each decode rank. Without it, the sender must
-            listen, and receivers ask for the cache by `expect(source=...)`.
+        id: names the transfer at both sides. A retry takes a new one; reuse is a ValueError.
+        to: the receiver's address, or one for each rank of each decode instance. Without it, the
+            sender must listen, and receivers ask for the cache by `expect(source=...)`.
         blocks: required. `blocks[i]` holds the tokens from `i * block_size` on. A spec with
             several groups takes a dict with such a table for each.
         num_tokens: required. It must equal the receiver's.
@@ -143,9 +143,9 @@ class Receives(View[E]):
         read, write or free them until the transfer is done. A bad argument raises ValueError; any
         other refusal fails the transfer that is returned.
 
-        id: the sender's id. It serves once, so a retry takes a new one.
+        id: the sender's id. A retry takes a new one; reuse is a ValueError.
         blocks: `blocks[i]` takes the tokens from `i * block_size` on. A spec with several groups
-            takes a dict with such a table for each.
+            takes a dict with such a table for each. No other transfer may be receiving into them.
         num_tokens: the request's whole length. It must equal the sender's.
         skip_tokens: how many of the first tokens are here already. They are neither sent nor
             written, and if that is all of them, the transfer succeeds at once.

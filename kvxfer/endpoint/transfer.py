@@ -75,7 +75,7 @@ class Completion:
 
 
 class Transfer:
-    """One try at moving one request's cache. `send` and `expect` return it.
+    """One attempt to move one request's cache. `send` and `expect` return it.
 
     Its blocks belong to kvxfer until it is `done`. From that moment on they are the caller's again,
     whether it succeeded or failed. Read its other fields only once it is done. Every call is
@@ -102,11 +102,11 @@ class Transfer:
         self.id = id
         """The id that was given to `send` or `expect`."""
         self.error: TransferError | None = None
-        """Why it failed. It is None after a success, and also while it is not done."""
+        """Why it failed: what `wait` raises. It is None after a success, and until it is done."""
         self.payload: bytes | None = None
         """At the receiver, after a success: what the sender gave to `set_payload`, or None."""
         self.nbytes = 0
-        """How many bytes of cache moved. Skipped tokens do not count; with several peers, all do."""
+        """The bytes of cache that moved, summed over its peers. Skipped tokens do not count."""
         self.seconds = 0.0
         """The time from `send` or `expect` until it was done."""
         self.transport = ""
@@ -160,7 +160,7 @@ class Transfer:
         self._sender().publish(layer, (self._slot,))
 
     def extend(self, blocks: Blocks, upto: int) -> None:
-        """Begin a send's next chunk, which ends at token `upto`. `blocks` is the whole table so far.
+        """Begin a send's next chunk, which ends at token `upto`. `blocks` is the table so far.
 
         Every layer of the last chunk must be `ready`, and each needs that call again for this one.
         """

@@ -11,13 +11,13 @@ def decode(settings: DecodeRunSettings) -> None:
     logs.configure(settings.log_format, settings.log_level)
     from kvxfer.cli import report
     from kvxfer.daemon.node import Node
-    from kvxfer.workload.decode import Decode
+    from kvxfer.workload.checker import Checker
 
     if settings.socket:
         return _serve_programs(settings)
     with Node(settings) as node:
         node.save_trace()
-        result = Decode(node, settings).run()
+        result = Checker(node, settings).run()
     report.show(result, settings.json)
     if settings.once:
         report.judge(result)

@@ -1,4 +1,4 @@
-"""What both daemons are made of: a pool, its allocator, an end, the metrics port and signals."""
+"""What both daemons have: a pool, its allocator, an endpoint, the metrics port and signals."""
 
 import gc
 import logging
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
@@ -21,10 +21,11 @@ from kvxfer.daemon.trace import Trace, write_trace
 from kvxfer.daemon.web import WebServer
 
 log = logging.getLogger(__name__)
+E = TypeVar("E", Receiver, Sender)
 
 
-class Node:
-    """One rank of a daemon. Enter it on the main thread, then `allocate`, then open its end.
+class Node(ExitStack):
+    """One rank of a daemon. Enter it on the main thread, then `allocate`, then open its endpoint.
 
     SIGTERM or SIGINT sets `stop`, which asks the daemon to drain; a second one interrupts it.
     """
@@ -35,6 +36,7 @@ class Node:
     def __init__(
         self, settings: DecodeSettings | PrefillSettings, rank: Rank | None = None
     ) -> None:
+        super().__init__()
         self.settings = settings
         self.role = "decode" if isinstance(settings, DecodeSettings) else "prefill"
         self.rank = rank or Rank.from_environment(settings.tp)
@@ -42,9 +44,8 @@ class Node:
         self.stop = threading.Event()
         self.registry = CollectorRegistry()
         self.trace = Trace(self.name) if settings.trace else None
-        self.end: Receiver | Sender | None = None
+        self.endpoint: Receiver | Sender | None = None
         self.more_status: Callable[[], dict[str, Any]] = dict
-        self._stack = ExitStack()
         if settings.pool_size and settings.max_block_num:
             raise ValueError("give --pool-size or --max-block-num, not both")
         self._pool_bytes = parse_size(settings.pool_size) if settings.pool_size else None
@@ -62,11 +63,8 @@ class Node:
             self.device = pick_device(
                 self.settings.device, self.settings.transport, self.rank.local
             )
-            self._stack = stack.pop_all()
+            self.push(stack.pop_all())
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def spec(self, base: CacheSpec) -> CacheSpec:
         """Return `base` with the geometry that was given, as this rank holds it."""
@@ -102,21 +100,18 @@ class Node:
                 f"--data-port {data_port} and --listen {listen} must be {self.rank.size} or more"
                 " apart, as each rank adds its number to both"
             )
-        options["copy_at_end"] = (
-            isinstance(self.settings, DecodeSettings) and self.settings.copy_at_end
-        )
-        receiver = Receiver(self.cache, self.rank.address(listen), **self._options(), **options)
-        self._started(receiver)
-        return receiver
+        options |= self._options()
+        if isinstance(self.settings, DecodeSettings):
+            options["copy_at_end"] = self.settings.copy_at_end
+        return self._started(Receiver(self.cache, self.rank.address(listen), **options))
 
     def open_sender(self, listen: str | None = None) -> Sender:
-        sender = Sender(self.cache, listen=listen and self.rank.address(listen), **self._options())
-        self._started(sender)
-        return sender
+        listen = listen and self.rank.address(listen)
+        return self._started(Sender(self.cache, listen=listen, **self._options()))
 
     def collect(self) -> list[Transfer]:
         """Return the transfers that have ended since the last call, and trace them."""
-        finished = list(self.end.finished()) if self.end else []
+        finished = list(self.endpoint.finished()) if self.endpoint else []
         if self.trace:
             for transfer in finished:
                 for span in transfer.spans:
@@ -129,11 +124,11 @@ class Node:
             if self.rank.size > 1:
                 path = path.with_suffix(f".{self.rank.number}{path.suffix}")
             write_trace(path, ())  # a bad path should fail now
-            self._stack.callback(lambda: write_trace(path, trace.spans))
+            self.callback(lambda: write_trace(path, trace.spans))
 
     def status(self) -> dict[str, Any] | None:
-        """The end's status and the pool's, or None while starting."""
-        if self.end is None:
+        """The endpoint's status and the pool's, or None while starting."""
+        if self.endpoint is None:
             return None
         pool = {
             "device": self.cache.device,
@@ -142,7 +137,7 @@ class Node:
             "free_blocks": self.allocator.free_blocks,
             "waiting": self.allocator.waiting,
         }
-        status = self.end.status()
+        status = self.endpoint.status()
         draining = status["draining"] or self.stop.is_set()
         return status | {"role": self.role, "draining": draining, "pool": pool} | self.more_status()
 
@@ -155,15 +150,16 @@ class Node:
         network = replace(network, data_port=self.rank.port(network.data_port), advertise=advertise)
         return options | {"network": network, "registry": self.registry, "trace": bool(self.trace)}
 
-    def _started(self, end: Receiver | Sender) -> None:
-        self._stack.callback(end.close)
-        self.end = end
+    def _started(self, endpoint: E) -> E:
+        self.callback(endpoint.close)
+        self.endpoint = endpoint
         gc.freeze()  # or a full collection walks all of torch in the middle of a transfer
+        return endpoint
 
     def _on_signal(self, number: int, _: object) -> None:
         if self.stop.is_set():
             raise KeyboardInterrupt
-        if self.end is None:
+        if self.endpoint is None:
             raise SystemExit(0 if self.role == "decode" else 128 + number)
         # The interrupted thread may hold the event's lock.
         threading.Thread(target=self.stop.set).start()

@@ -18,7 +18,7 @@ from kvxfer.util import checks
 from kvxfer.workload.messages import Check, Generate, Prompt, Reserve
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.prefixes import Prefixes
-from kvxfer.workload.results import Report
+from kvxfer.workload.results import Arrivals, Report
 
 if TYPE_CHECKING:
     from kvxfer.workload.llama import Llama
@@ -33,12 +33,13 @@ class Shared:
 
     node: Node
     receiver: Receiver
-    record: Callable[[list[Transfer], float | None, str | None, Report], None]
-    """Takes a round's transfers, its seconds if timed, what was wrong, and more for the report."""
+    arrivals: Arrivals
     pattern: Pattern
     model: "Llama | None"
     prefixes: Prefixes | None
     model_lock: threading.Lock = field(default_factory=threading.Lock)
+    running: set["Client"] = field(default_factory=set)
+    """A client stays here after it has left, until it has freed its blocks."""
 
 
 class Client:
@@ -52,8 +53,8 @@ class Client:
         self._transfers: list[Transfer] = []
         self._num_tokens = self._cached = self._limit = 0
         self._prompt: list[int] = []
-        self.thread = threading.Thread(target=self._run, name="kvxfer-client", daemon=True)
-        self.thread.start()
+        shared.running.add(self)
+        threading.Thread(target=self._run, name="kvxfer-client", daemon=True).start()
 
     @property
     def busy(self) -> bool:
@@ -72,21 +73,16 @@ class Client:
             transfer.cancel()
 
     def _run(self) -> None:
-        handlers: dict[type, Callable[[Any], Any]] = {
-            Reserve: self._reserve,
-            Check: self._check,
-            Prompt: self._reserve_prompt,
-            Generate: self._generate,
-        }
         while (call := self._calls.get()) and not self._gone.done():
             try:
-                call.reply(handlers[type(call.request)](call.request))
+                call.reply(HANDLERS[type(call.request)](self, call.request))
             except Exception as error:
                 self._release()
                 call.fail(error)
         self._release()
+        self._shared.running.discard(self)
 
-    def _reserve(self, request: Reserve) -> None:
+    def reserve(self, request: Reserve) -> None:
         self._begin(request.num_tokens)
         self._allocate([self._blocks(self._num_tokens)] * len(request.ids), request)
         for table in self._tables:
@@ -94,7 +90,7 @@ class Client:
         for id, table in zip(request.ids, self._tables, strict=True):
             self._expect(id, table, request.timeout)
 
-    def _check(self, request: Check) -> str | None:
+    def check(self, request: Check) -> str | None:
         self._wait()
         wrong = None
         for transfer, table in zip(self._transfers, self._tables, strict=True):
@@ -104,7 +100,7 @@ class Client:
         self._finish(request.seconds, wrong, {})
         return wrong
 
-    def _reserve_prompt(self, request: Prompt) -> int:
+    def prompt(self, request: Prompt) -> int:
         self._model()
         self._begin(len(request.tokens))
         self._prompt, self._limit = request.tokens, request.max_new_tokens
@@ -117,7 +113,7 @@ class Client:
         self._expect(request.id, self._tables[0], request.timeout)
         return self._cached
 
-    def _generate(self, request: Generate) -> Report:
+    def generate(self, request: Generate) -> Report:
         self._wait()
         model, cache, (table,) = self._model(), self._node.cache, self._tables
         wrong = None
@@ -174,7 +170,8 @@ class Client:
 
     def _finish(self, seconds: float | None, wrong: str | None, more: Report) -> None:
         seconds = None if seconds is None else checks.seconds("seconds", seconds)
-        self._shared.record(self._transfers, seconds, wrong, more)
+        self._shared.arrivals.add(self._transfers, seconds)
+        self._shared.arrivals.checked(not wrong, more)
         self._release()
 
     def _release(self) -> None:
@@ -186,3 +183,11 @@ class Client:
         for table in self._tables:
             self._node.allocator.free(table)
         self._tables, self._transfers = [], []
+
+
+HANDLERS: dict[type, Callable[[Client, Any], Any]] = {
+    Reserve: Client.reserve,
+    Check: Client.check,
+    Prompt: Client.prompt,
+    Generate: Client.generate,
+}

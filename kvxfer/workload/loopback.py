@@ -15,7 +15,7 @@ from kvxfer.daemon.ranks import Rank, may_use_gpu
 from kvxfer.daemon.settings import REFERENCE
 from kvxfer.daemon.trace import write_trace
 from kvxfer.errors import FAILURES
-from kvxfer.workload.decode import Decode
+from kvxfer.workload.checker import Checker
 from kvxfer.workload.prefill import check_workload, run_prefill
 from kvxfer.workload.results import Progress, Report
 from kvxfer.workload.settings import DecodeRunSettings, LoopbackSettings, PrefillRunSettings
@@ -41,9 +41,9 @@ def run_loopback(settings: LoopbackSettings, progress: Progress) -> Report:
 
     def serve(node: Node, pipe: Connection) -> None:
         check_workload(settings)
-        daemon = Decode(node, decode, settings.request_blocks * block_size)
-        pipe.send(daemon.receiver.address)
-        daemon.run()
+        checker = Checker(node, decode, settings.request_blocks * block_size)
+        pipe.send(checker.daemon.receiver.address)
+        checker.run()
 
     children: list[_Child] = []
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}

@@ -1,12 +1,13 @@
 """Adds up timed iterations into the report."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kvxfer import KVCache
+from kvxfer import KVCache, Transfer
 from kvxfer.daemon.settings import GEOMETRY
 
 Report = dict[str, Any]
@@ -39,6 +40,33 @@ class RunStats:
             "gib_per_s": self.gb_per_s * 1e9 / 2**30,
             "latency_ms": {"mean": mean, "p50": float(p50), "p99": float(p99)},
         }
+
+
+class Arrivals:
+    """What a decode has received, from all its clients. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stats = RunStats()
+        self._transports: set[str] = set()
+        self._verdict: Report = {"verified": None}
+
+    def add(self, transfers: list[Transfer], seconds: float | None) -> None:
+        """A round without `seconds` is not timed."""
+        with self._lock:
+            self._transports.update(each.transport for each in transfers if each.transport)
+            if seconds is not None:
+                self._stats.add(sum(each.nbytes for each in transfers), seconds)
+
+    def checked(self, right: bool, more: Report) -> None:
+        """The last round's `more` goes into the report."""
+        with self._lock:
+            self._verdict = {"verified": right and self._verdict["verified"] is not False} | more
+
+    def report(self, cache: KVCache) -> Report:
+        with self._lock:
+            transport = {"transport": "+".join(sorted(self._transports)) or None}
+            return transport | describe(cache) | self._stats.report() | self._verdict
 
 
 Progress = Callable[[float, RunStats], None]

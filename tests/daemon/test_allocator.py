@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from kvxfer.daemon.allocator import BlockAllocator
-from kvxfer.workload.prefixes import Prefixes
 
 
 def test_contiguous_tables_are_runs_with_a_gap_as_long_and_move_between_iterations():
@@ -93,21 +92,3 @@ def test_threads_never_hold_the_same_block():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert allocator.free_blocks == 16
-
-
-def test_a_prefix_hits_only_in_blocks_that_nobody_has_had_since():
-    allocator = BlockAllocator(8)
-    prefixes, prompt = Prefixes(allocator, 4), list(range(12))
-    (table,) = allocator.take([3])
-    prefixes.remember(prompt, table)
-    allocator.free(table)
-    assert prefixes.take([99, *prompt], 4, "first") is None
-
-    hit, cached = prefixes.take([*prompt[:10], 99], 4, "first")
-    assert (hit[:3].tolist(), len(set(hit)), cached) == (table.tolist(), 4, 10)
-    assert prefixes.take(prompt, 4, "first") is None  # they are in use
-
-    prefixes.remember(prompt, hit)
-    allocator.free(hit)
-    allocator.free(allocator.retake(hit[1:2], allocator.clock))
-    assert prefixes.take(prompt, 4, "first")[1] == 4

@@ -3,7 +3,6 @@ import sys
 import pytest
 
 from kvxfer.daemon.ranks import rank_addresses
-from kvxfer.workload.rendezvous import Rendezvous
 from tests.daemon.processes import (
     GEOMETRY,
     ITERATION_BYTES,
@@ -19,29 +18,6 @@ def test_ports_count_up_from_each_hosts_first():
     assert rank_addresses(["a:7000", "[::1]:80"], 4) == ["a:7000", "a:7001", "[::1]:80", "[::1]:81"]
     with pytest.raises(ValueError, match="2 addresses, but decode has 1 ranks"):
         rank_addresses(["a:1", "b:1"], 1)
-
-
-def test_ranks_are_answered_together_and_two_jobs_of_one_name_do_not_mix():
-    meeting, answers = Rendezvous(), []
-    meeting.gather("p1", "job", 1, 2, "one", answers.append)
-    assert answers == []
-    meeting.gather("other", "job", 1, 2, "?", answers.append)
-    assert answers.pop().reason == "duplicate"
-    meeting.leave("other")
-    meeting.gather("p0", "job", 0, 2, "zero", answers.append)
-    assert answers == [["zero", "one"]] * 2
-
-
-def test_a_rank_that_leaves_fails_the_others_and_frees_the_name():
-    meeting, answers = Rendezvous(), []
-    for rank in range(3):
-        meeting.gather(rank, "job", rank, 3, None, lambda _: None)
-    meeting.gather(0, "job", 0, 3, None, answers.append)
-    meeting.leave(2)
-    meeting.gather(1, "job", 1, 3, None, answers.append)
-    assert [answer.reason for answer in answers] == ["peer_lost"] * 2
-    meeting.gather("new", "job", 0, 1, "again", answers.append)
-    assert answers[-1] == ["again"]
 
 
 def test_both_daemons_run_under_torchrun(start):

@@ -26,7 +26,7 @@ class Settings(TransferSettings):
     check_weights: bool = setting(True, "Refuse a prefill with other weights.")
     copy_at_end: bool | None = setting(None, "Copy once, after the last layer.")
     export_fd: bool | None = setting(None, "Make vLLM's extensible cache shareable.")
-    network: Network = setting(lambda: Network(), "An object with the fields of `Network`.")
+    network: Network = setting(Network, "Has the fields of `Network`.")  # type: ignore[arg-type]
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":

@@ -1,141 +1,115 @@
-"""The reference workload through attached clients, beside the same through embedded ends.
+"""The reference workload through attached clients, beside the same through embedded endpoints.
 
-One prefill and one decode program each hold both kinds of end, and iterations alternate between
-the two, so that both meet the same machine. Decode checks every byte, outside the timed part.
+One prefill and one decode program each hold both kinds of endpoint, and iterations alternate
+between the two, so that both meet the same machine. Decode checks every byte, outside the timed
+part.
 """
 
 import argparse
-import gc
-import json
-import multiprocessing
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from multiprocessing.connection import Connection
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import kvxfer
-from kvxfer.daemon.allocator import BlockAllocator, Table
-from kvxfer.daemon.ranks import pick_device
+from kvxfer.bench import flags
+from kvxfer.bench.transfer.own import Own
+from kvxfer.bench.transfer.pair import Row
+from kvxfer.bench.transfer.side import Place
+from kvxfer.cache.spec import spec_to_dict
 from kvxfer.daemon.settings import REFERENCE
-from kvxfer.settings import TRANSPORTS
-from kvxfer.workload.pattern import Pattern
-from kvxfer.workload.settings import PATTERNS
-from kvxfer.workload.synthetic import timed_send
+from kvxfer.settings import EndpointSettings
+from kvxfer.util.process import Child
 
 MODES = ("embedded", "attached")
 _QUERIES = 4
 _PATIENCE_SECONDS = 120
 _READY_ROUNDS = 10
-_BUSY_CYCLES = 200_000_000  # outlasts a transfer's announcements
+_BUSY_CYCLES = 200_000_000  # outlasts a transfer's calls of `ready`
+
+
+class Attached(Own):
+    def __init__(self, place: Place, socket: Path) -> None:
+        super().__init__(place)
+        self.endpoint = kvxfer.attach(socket, _PATIENCE_SECONDS)
+
+    def allocate(self, spec: kvxfer.CacheSpec, num_blocks: int) -> Any:
+        self.endpoint.allocate(num_blocks)  # all of them, to hand out as an engine does
+        return self.endpoint.cache
+
+    def start(self, **options: Any) -> Any:
+        return self.endpoint.address
+
+    def expect(self) -> None:
+        super().expect()
+        self.endpoint.offers()  # whose answer shows that the daemon has the reservations
 
 
 class Program:
-    """One side, with an embedded end and an attached one."""
+    """Prefill or decode, with a side for each mode."""
 
-    def __init__(self, role: str, options: argparse.Namespace, folder: Path) -> None:
-        device = pick_device(options.device, options.transport)
-        cache = kvxfer.KVCache.allocate(REFERENCE, _pool_blocks(options), device)
-        kind: Any = kvxfer.Sender if role == "prefill" else kvxfer.Receiver
-        client = kvxfer.attach(folder / role, _PATIENCE_SECONDS)
-        client.allocate(cache.num_blocks)  # all of them, to hand out as an engine does
-        self.ends: dict[str, Any] = {"embedded": kind(cache, transport=options.transport)}
-        self.ends["attached"] = client
-        self._patterns = {mode: Pattern(end.cache) for mode, end in self.ends.items()}
-        for pattern in self._patterns.values():
-            pattern.poison(np.arange(cache.num_blocks))  # takes the page faults
-        self._options, self._allocator = options, BlockAllocator(cache.num_blocks)
-        self._tables: dict[str, Table] = {}
-        self.num_tokens: int = options.blocks_per_transfer * REFERENCE.block_size
-        gc.freeze()
+    def __init__(self, place: Place, socket: Path, num_blocks: int) -> None:
+        self.sides = {"embedded": Own(place), "attached": Attached(place, socket)}
+        for side in self.sides.values():
+            side.open(spec_to_dict(REFERENCE), num_blocks)
+            side.pattern.poison(np.arange(num_blocks))  # takes the page faults
 
-    def addresses(self) -> dict[str, str]:
-        return {mode: end.address for mode, end in self.ends.items()}
+    def addresses(self) -> list[str]:
+        return [side.endpoint.address for side in self.sides.values()]
 
-    def fill(self, mode: str, ids: list[str]) -> dict[str, Table]:
-        for id, table in self._draw(mode, ids).items():
-            self._patterns[mode].fill(id, table, self.num_tokens)
-        return self._tables
-
-    def expect(self, mode: str, ids: list[str]) -> None:
-        end = self.ends[mode]
-        for table in self._draw(mode, ids).values():
-            self._patterns[mode].poison(table)
-        self._expected = [end.expect(id, t, self.num_tokens) for id, t in self._tables.items()]
-        end.offers()  # whose answer shows that a daemon has the reservations
-
-    def check(self, mode: str) -> str | None:
-        for transfer in self._expected:
-            transfer.wait()
-        check = self._patterns[mode].check
-        found = (check(id, table, self.num_tokens) for id, table in self._tables.items())
-        return next(filter(None, found), None)
+    def on(self, mode: str, method: str, *arguments: Any) -> Any:
+        return getattr(self.sides[mode], method)(*arguments)
 
     def close(self) -> None:
-        for end in self.ends.values():
-            end.close()
-
-    def _draw(self, mode: str, ids: list[str]) -> dict[str, Table]:
-        self.ends[mode].finished()
-        for table in self._tables.values():
-            self._allocator.free(table)
-        counts = [self._options.blocks_per_transfer] * len(ids)
-        tables = self._allocator.reserve(counts, self._options.pattern).result()
-        self._tables = dict(zip(ids, tables, strict=True))
-        return self._tables
+        for side in self.sides.values():
+            side.close()
 
 
-def measure(options: argparse.Namespace) -> dict[str, Any]:
+def measure(options: argparse.Namespace) -> Row:
+    settings = EndpointSettings(transport=options.transport, device=options.device)
+    blocks, rounds = options.blocks_per_transfer, options.warmup_iters + options.benchmark_iters
+    seconds: dict[str, list[float]] = {mode: [] for mode in MODES}
+    ready: dict[str, dict[str, list[float]]] = {mode: {} for mode in MODES}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for role in ("prefill", "decode"):
-            stack.enter_context(_daemon(role, options, folder))
-        pipe = stack.enter_context(_decode_process(options, folder))
-        prefill = Program("prefill", options, folder)
-        stack.callback(prefill.close)
-
-        def decode(*request: object) -> Any:
-            pipe.send(request)
-            if not pipe.poll(_PATIENCE_SECONDS):
-                raise TimeoutError("the decode program does not answer")
-            return pipe.recv()
-
-        addresses = decode("addresses")
-        seconds: dict[str, list[float]] = {mode: [] for mode in MODES}
-        ready: dict[str, dict[str, list[float]]] = {mode: {} for mode in MODES}
-        streams = ("idle",) if prefill.ends["attached"].cache.device == "cpu" else ("idle", "busy")
-        timed = options.warmup_iters + options.benchmark_iters
-        for number in range(timed + min(_READY_ROUNDS, options.benchmark_iters)):
+        make_prefill, make_decode = (
+            _start_daemon(stack, folder / role, settings, 2 * _QUERIES * blocks)
+            for role in ("prefill", "decode")
+        )
+        decode = stack.enter_context(
+            closing(Child("decode", make_decode, timeout=_PATIENCE_SECONDS))
+        )
+        decode.post("addresses")
+        prefill = stack.enter_context(closing(make_prefill()))
+        for side, address in zip(prefill.sides.values(), decode.result(), strict=True):
+            about = side.connect(address)
+        streams = ("idle",) if about["device"] == "cpu" else ("idle", "busy")
+        for number in range(rounds + min(_READY_ROUNDS, options.benchmark_iters)):
             for mode in MODES if number % 2 else reversed(MODES):
-                sender, to = prefill.ends[mode], addresses[mode]
-                ids = [f"{number}-{query}" for query in range(_QUERIES if number < timed else 1)]
-                tables = prefill.fill(mode, ids)
-                decode("expect", mode, ids)
-                if number < timed:
-                    took, transfers = timed_send(sender, to, tables, prefill.num_tokens)
-                    seconds[mode].append(took)
+                side = prefill.sides[mode]
+                draw = str(number), _QUERIES if number < rounds else 1, blocks, options.pattern
+                side.prepare(*draw)
+                decode.call("on", mode, "prepare", *draw)
+                decode.call("on", mode, "expect")
+                if number < rounds:
+                    seconds[mode] += side.send()
+                    nbytes = side.sent_bytes
                 else:
                     stream = streams[number % len(streams)]
-                    transfer = sender.send(ids[0], to, tables[ids[0]], prefill.num_tokens)
-                    ready[mode].setdefault(stream, []).extend(_time_ready(transfer, stream))
-                if wrong := decode("check", mode):
+                    ready[mode].setdefault(stream, []).extend(_time_ready(side, stream))
+                if wrong := decode.call("on", mode, "check"):
                     raise SystemExit(f"{mode}: {wrong}")
 
-    nbytes = sum(transfer.nbytes for transfer in transfers)
-    report: dict[str, Any] = {
-        "transport": transfers[0].transport,
-        "device": sender.cache.device,
-        "pattern": options.pattern,
-        "bytes_per_iteration": nbytes,
-        "iterations": options.benchmark_iters,
-    }
+    report = {"transport": about["via"], "device": about["device"], "pattern": options.pattern}
+    report |= {"bytes_per_iteration": nbytes, "iterations": options.benchmark_iters}
     for mode in MODES:
         kept = seconds[mode][options.warmup_iters :]
         report[mode] = {
@@ -146,15 +120,16 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
     return report | {"ratio": report["attached"]["gb_per_s"] / report["embedded"]["gb_per_s"]}
 
 
-def _time_ready(transfer: kvxfer.Transfer, stream: str) -> list[float]:
+def _time_ready(side: Own, stream: str) -> list[float]:
     """Time each `ready` of a transfer in flight. On a busy stream it takes an event."""
+    (transfer,) = side.begin()
     if stream == "busy":
         import torch
 
-        torch.cuda._sleep(_BUSY_CYCLES)
+        torch.cuda._sleep(_BUSY_CYCLES)  # noqa: SLF001
     times = []
     for layer in REFERENCE.held_layers:
-        time.sleep(0.0001)  # as an engine computes; the lanes then wait, and must be woken
+        time.sleep(0.0001)  # as an engine computes; the workers then wait, and must be woken
         start = time.perf_counter()
         transfer.ready(layer)
         times.append(time.perf_counter() - start)
@@ -162,77 +137,30 @@ def _time_ready(transfer: kvxfer.Transfer, stream: str) -> list[float]:
     return times
 
 
-def _pool_blocks(options: argparse.Namespace) -> int:
-    return int(2 * _QUERIES * options.blocks_per_transfer)
+def _start_daemon(
+    stack: ExitStack, socket: Path, settings: EndpointSettings, num_blocks: int
+) -> partial[Program]:
+    """The socket is named after the daemon's role. Return what makes its program."""
+    command = [sys.executable, "-m", "kvxfer", socket.name, "--socket", str(socket)]
+    command += ["--transport", settings.transport, "--device", settings.device]
+    command += ["--max-block-num", str(num_blocks), "--log-level", "warning"]
+    command += ["--listen", "127.0.0.1:0"] if socket.name == "decode" else []
+    stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
+    return partial(Program, Place(socket.name == "prefill", settings), socket, num_blocks)
 
 
-@contextmanager
-def _daemon(role: str, options: argparse.Namespace, folder: Path) -> Iterator[None]:
-    command = [sys.executable, "-m", "kvxfer", role, "--socket", str(folder / role)]
-    command += ["--transport", options.transport, "--device", options.device]
-    command += ["--max-block-num", str(_pool_blocks(options)), "--log-level", "warning"]
-    command += ["--listen", "127.0.0.1:0"] if role == "decode" else []
-    with subprocess.Popen(command) as process:
-        try:
-            yield
-        finally:
-            process.terminate()
-
-
-@contextmanager
-def _decode_process(options: argparse.Namespace, folder: Path) -> Iterator[Connection]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve_decode, args=(theirs, options, folder))
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        ours.close()
-        process.join(10)
-        process.kill()
-
-
-def _serve_decode(pipe: Connection, options: argparse.Namespace, folder: Path) -> None:
-    program = Program("decode", options, folder)
-    try:
-        while True:
-            name, *arguments = pipe.recv()
-            pipe.send(getattr(program, name)(*arguments))
-    except EOFError:
-        program.close()
-
-
-def _count(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-    return number
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m kvxfer.bench.attached", description=__doc__)
-    parser.add_argument("--transport", default="auto", choices=TRANSPORTS)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--pattern", default="scattered", choices=PATTERNS)
-    parser.add_argument("--blocks-per-transfer", type=_count, default=64)
-    parser.add_argument("--warmup-iters", type=_count, default=5)
-    parser.add_argument("--benchmark-iters", type=_count, default=20)
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-    try:
-        report = measure(options)
-    except (ValueError, kvxfer.SetupError, kvxfer.TransferError) as error:
-        raise SystemExit(f"error: {error}") from None
-    if options.json:
-        return print(json.dumps(report))
-    print("{transport} on {device}, {pattern}, {iterations} iterations".format(**report))
+def _lines(report: Row) -> Iterator[str]:
+    yield "{transport} on {device}, {pattern}, {iterations} iterations".format(**report)
     for mode in MODES:
         row = report[mode]
         costs = ", ".join(f"{us:.2f} us ({name} stream)" for name, us in row["ready_us"].items())
-        print(f"{mode}  {row['gb_per_s']:8.2f} GB/s  p50 {row['p50_ms']:.3f} ms  ready {costs}")
-    print(f"attached / embedded: {report['ratio']:.3f}")
+        yield f"{mode}  {row['gb_per_s']:8.2f} GB/s  p50 {row['p50_ms']:.3f} ms  ready {costs}"
+    yield f"attached / embedded: {report['ratio']:.3f}"
 
 
 if __name__ == "__main__":
-    main()
+    parser = flags.reference_flags("attached", __doc__)
+    parser.add_argument("--blocks-per-transfer", type=flags.at_least(1), default=64)
+    parser.add_argument("--warmup-iters", type=flags.at_least(1), default=5)
+    parser.add_argument("--benchmark-iters", type=flags.at_least(1), default=20)
+    flags.run(parser, measure, _lines)

@@ -5,41 +5,42 @@ poisoned destination, which decode checks outside the timed part.
 """
 
 import argparse
-import json
-import multiprocessing
 import os
 import statistics
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
-from multiprocessing.managers import BaseManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kvxfer import CacheSpec, KVCache, SetupError
+from kvxfer.bench import flags
 from kvxfer.bench.transfer.experiments import reference_workload
 from kvxfer.bench.transfer.pair import Pair, Row, microseconds
-from kvxfer.bench.transfer.side import Place, Side, timed
-from kvxfer.cache.memory import Memory, dense_placement
+from kvxfer.bench.transfer.side import Place, Side, plain_memory, timed
 from kvxfer.cache.spec import PARTS, spec_to_dict
 from kvxfer.control.address import parse_address
+from kvxfer.endpoint.interface import Endpoint
 from kvxfer.integrations.fastdeploy.communicator import RDMACommunicator
-from kvxfer.settings import TRANSPORTS, EndpointSettings
-from kvxfer.workload.settings import PATTERNS
+from kvxfer.settings import EndpointSettings
+from kvxfer.util.process import Child
 
 _HOST = "127.0.0.1"
 
 
+class _Communicator(RDMACommunicator):
+    """The original's interface tells neither the port nor the transport that was chosen."""
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._endpoint
+
+
 class Communicating(Side):
     def allocate(self, spec: CacheSpec, num_blocks: int) -> KVCache:
-        placement = dense_placement(spec, num_blocks, self.device != "cpu")
-        (size,) = placement.region_sizes
-        if self.device == "cpu":
-            array = np.ones(size + 4096, np.uint8)
-            return KVCache(Memory(placement, (-(-array.ctypes.data // 4096) * 4096,), None, array))
-        import torch
-
-        tensor = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return KVCache(Memory(placement, (tensor.data_ptr(),), tensor.device.index, tensor))
+        return KVCache(plain_memory(spec, num_blocks, self.device))
 
     def start(self) -> str | None:
         memory, spec = self.cache.memory, self.cache.spec
@@ -49,17 +50,20 @@ class Communicating(Side):
         )
         size, scale_size = map(spec.held_groups[0].block_bytes, ("k", "k_scale"))
         role = "prefill" if self.place.sending else "decode"
-        os.environ |= {"KVXFER_TRANSPORT": self.place.link.transport, "KVXFER_LISTEN_HOST": _HOST}
-        self._comm = RDMACommunicator(
+        os.environ |= {
+            "KVXFER_TRANSPORT": self.place.settings.transport,
+            "KVXFER_LISTEN_HOST": _HOST,
+        }
+        self._comm = _Communicator(
             role, 0, "0", k, v, self.cache.num_blocks, size, k_scale, v_scale, scale_size
         )
-        return self._comm._endpoint.address
+        return self._comm.endpoint.address
 
     def connect(self, destination: str) -> dict[str, Any]:
         self._port = str(parse_address(destination)[1])
         if self._comm.connect(_HOST, self._port):
             raise SetupError("connect failed")
-        return {"transport": self._comm._endpoint.connect(destination, 30)["transport"]}
+        return {"transport": self._comm.endpoint.connect(destination, 30)["transport"]}
 
     def aim(self, tables: list[bytes], mode: str = "") -> None:
         pairs = zip(self.tables.values(), tables, strict=True)
@@ -75,36 +79,28 @@ class Communicating(Side):
             raise SetupError("write_cache failed")
 
 
-class _Elsewhere(BaseManager):
-    """Keeps decode in a process of its own."""
-
-    decode: Any
-
-
-_Elsewhere.register("decode", Communicating)
-
-
-def measure(link: EndpointSettings, pattern: str, warmups: int, iterations: int) -> Row:
+def measure(options: argparse.Namespace) -> Row:
+    settings = EndpointSettings(transport=options.transport, device=options.device)
+    pattern, warmups, iterations = options.pattern, options.warmup_iters, options.benchmark_iters
     work = reference_workload(pattern)
     pool = spec_to_dict(work.spec), work.pool_blocks
-    prefill = Communicating(Place(True, link, _HOST, _HOST))
+    prefill = Communicating(Place(True, settings))
     calls: list[float] = []
     seconds = 0.0
-    with _Elsewhere(ctx=multiprocessing.get_context("spawn")) as elsewhere:
-        decode = elsewhere.decode(prefill.place._replace(sending=False))
+    with closing(Child("decode", partial(Communicating, Place(False, settings)))) as decode:
         prefill.open(*pool)
-        about = prefill.connect(decode.open(*pool))
+        about = prefill.connect(decode.call("open", *pool))
         for number in range(warmups + iterations):
             draw = str(number), work.requests, work.blocks, pattern
             prefill.prepare(*draw)
-            prefill.aim(decode.prepare(*draw))
+            prefill.aim(decode.call("prepare", *draw))
             if number == warmups:
                 calls, seconds = [], 0.0
             seconds += timed(lambda into: into.extend(prefill.send()), calls)
-            if wrong := decode.check():
+            if wrong := decode.call("check"):
                 raise SetupError(wrong)
     nbytes = iterations * work.nbytes
-    same_path = replace(link, transport=about["transport"], device=prefill.device)
+    same_path = replace(settings, transport=about["transport"], device=prefill.device)
     return {
         **about,
         "device": prefill.device,
@@ -119,10 +115,10 @@ def measure(link: EndpointSettings, pattern: str, warmups: int, iterations: int)
     }
 
 
-def _limit(link: EndpointSettings, nbytes: int) -> Row:
+def _limit(settings: EndpointSettings, nbytes: int) -> Row:
     """An iteration's bytes by one plain copy, or over one raw TCP stream."""
-    with Pair("limits", link, None) as pair:
-        if link.transport in ("shm", "cuda-ipc"):
+    with Pair("limits", settings, None) as pair:
+        if settings.transport in ("shm", "cuda-ipc"):
             name, spent = "one plain copy", pair.source.call("copy", nbytes, 4)
         else:
             port = pair.destination.call("listen")
@@ -130,29 +126,15 @@ def _limit(link: EndpointSettings, nbytes: int) -> Row:
     return {"name": name, "gb_per_s": nbytes / statistics.median(spent[1:]) / 1e9}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m kvxfer.bench.fastdeploy", description=__doc__)
-    parser.add_argument("--transport", default="auto", choices=TRANSPORTS)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--pattern", default="scattered", choices=PATTERNS)
-    parser.add_argument("--warmup-iters", type=int, default=2)
-    parser.add_argument("--benchmark-iters", type=int, default=10)
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-    if options.warmup_iters < 0 or options.benchmark_iters < 1:
-        parser.error("--warmup-iters must be 0 or more, and --benchmark-iters 1 or more")
-    link = EndpointSettings(transport=options.transport, device=options.device)
-    try:
-        report = measure(link, options.pattern, options.warmup_iters, options.benchmark_iters)
-    except (ValueError, RuntimeError) as error:
-        raise SystemExit(f"error: {error}") from None
-    if options.json:
-        return print(json.dumps(report))
-    print("{transport} on {device}, {pattern}, {cores} cores".format(**report))
-    print("rdma_comm: {gb_per_s:.2f} GB/s, verified".format(**report))
-    print("a call: p50 {p50_us:.0f} us, p99 {p99_us:.0f} us".format(**report["call"]))
-    print("{name}: {gb_per_s:.2f} GB/s".format(**report["limit"]))
+def _lines(report: Row) -> Iterator[str]:
+    yield "{transport} on {device}, {pattern}, {cores} cores".format(**report)
+    yield "rdma_comm: {gb_per_s:.2f} GB/s, verified".format(**report)
+    yield "a call: p50 {p50_us:.0f} us, p99 {p99_us:.0f} us".format(**report["call"])
+    yield "{name}: {gb_per_s:.2f} GB/s".format(**report["limit"])
 
 
 if __name__ == "__main__":
-    main()
+    parser = flags.reference_flags("fastdeploy", __doc__)
+    parser.add_argument("--warmup-iters", type=flags.at_least(0), default=2)
+    parser.add_argument("--benchmark-iters", type=flags.at_least(1), default=10)
+    flags.run(parser, measure, _lines)

@@ -16,6 +16,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,12 +26,14 @@ import numpy as np
 import torch
 from prometheus_client import CollectorRegistry
 
+from kvxfer.bench.flags import at_least
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.layout import Format, Layout
 from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Load, Step
+from kvxfer.util.process import Child
 
 REQUESTS = 4
 TIMEOUT = 120
@@ -65,11 +69,6 @@ def paged_cache(order: str, shape: Sequence[int], dtype: torch.dtype, device: st
     return memory.permute([order.index(axis) for axis in "LBHNC"])
 
 
-def _is_virtual() -> bool:
-    segments = torch.cuda.memory_snapshot()
-    return all(segment["is_expandable"] for segment in segments)
-
-
 class _Side:
     """A pool twice as large as the requests, and data that both processes can make."""
 
@@ -78,7 +77,7 @@ class _Side:
         self._num_blocks = 2 * self._used + 1
         shape = (case.layers, self._num_blocks, *case.block)
         pool = paged_cache(order, shape, torch.bfloat16, device)
-        if pool.is_cuda and not _is_virtual():
+        if pool.is_cuda and not all(each["is_expandable"] for each in torch.cuda.memory_snapshot()):
             raise RuntimeError("torch did not put the cache in virtual memory")
         heads, tokens, width = case.block
         form = Format(backend=case.backend, block_size=tokens, shape=(heads, tokens, 2 * width))
@@ -104,107 +103,104 @@ class _Side:
             torch.cuda.synchronize(self.words.device)
 
 
-def _decode(pipe: Connection, case: Case, options: argparse.Namespace) -> None:
-    side = _Side(case, case.decode_order, options.device)
-    worker = DecodeWorker(side.layout, Settings(transport=options.transport), CollectorRegistry())
-    sources = [_receive(pipe)]
-    for iteration in range(options.warmups + options.iterations):
-        requests, blocks, data = side.next(iteration)
-        side.words.zero_()
-        side.settle()
-        loads = [Load(name, t, [table], 0, sources) for name, (t, table) in requests.items()]
-        worker.begin(Step(loads=loads))
-        pipe.send(None)
-        _receive(pipe)
-        loaded: set[str] = set()
-        deadline = time.monotonic() + TIMEOUT
-        while loaded != requests.keys() and time.monotonic() < deadline:
-            ended, failed = worker.finished()
-            if failed:
-                raise RuntimeError(f"the loads of {failed} failed")
-            loaded |= ended
-            time.sleep(0.001)
-        arrived = loaded == requests.keys() and torch.equal(side.words[:, blocks], data)
-        side.words[:, blocks] = 0
-        pipe.send(arrived and not side.words.any())
-    worker.close()
+class _Process:
+    """Runs one side of each case, in step with the process at the far side of `peer`."""
 
+    def __init__(self, peer: Connection, options: argparse.Namespace) -> None:
+        self._peer, self._device, self._warmups = peer, options.device, options.warmups
+        self._rounds = range(options.warmups + options.iterations)
+        self._settings = Settings(transport=options.transport)
+        if options.device != "cpu":
+            torch.cuda.set_device(torch.device(options.device).index or 0)
 
-def _prefill(pipe: Connection, case: Case, options: argparse.Namespace) -> dict[str, Any]:
-    side = _Side(case, case.prefill_order, options.device)
-    worker = PrefillWorker(side.layout, Settings(transport=options.transport), CollectorRegistry())
-    pipe.send(worker.address)
-    times, verified = [], True
-    for iteration in range(options.warmups + options.iterations):
-        requests, blocks, data = side.next(iteration)
-        side.words[:, blocks] = data
-        side.settle()
-        chunks = [Chunk(name, t, [table], t.num_tokens) for name, (t, table) in requests.items()]
-        _receive(pipe)
+    def decode(self, case: Case) -> None:
+        side = _Side(case, case.decode_order, self._device)
+        worker = DecodeWorker(side.layout, self._settings, CollectorRegistry())
+        sources = [self._receive()]
+        for iteration in self._rounds:
+            requests, blocks, data = side.next(iteration)
+            side.words.zero_()
+            side.settle()
+            loads = [Load(id, t, [table], 0, sources) for id, (t, table) in requests.items()]
+            worker.begin(Step(loads=loads))
+            self._peer.send(None)
+            self._receive()
+            loaded: set[str] = set()
+            deadline = time.monotonic() + TIMEOUT
+            while loaded != requests.keys() and time.monotonic() < deadline:
+                ended, failed = worker.finished()
+                if failed:
+                    raise RuntimeError(f"the loads of {failed} failed")
+                loaded |= ended
+                time.sleep(0.001)
+            arrived = loaded == requests.keys() and torch.equal(side.words[:, blocks], data)
+            side.words[:, blocks] = 0
+            self._peer.send(arrived and not side.words.any())
+        worker.close()
 
-        start = time.perf_counter()
-        worker.begin(Step(chunks=chunks))
-        for name in side.layout.layers:
-            worker.save(name)
-        worker.end()
-        for transfer in (transfers := worker.transfers):
-            transfer.wait()
-        times.append(time.perf_counter() - start)
+    def prefill(self, case: Case) -> dict[str, Any]:
+        side = _Side(case, case.prefill_order, self._device)
+        worker = PrefillWorker(side.layout, self._settings, CollectorRegistry())
+        self._peer.send(worker.address)
+        times, verified = [], True
+        for iteration in self._rounds:
+            requests, blocks, data = side.next(iteration)
+            side.words[:, blocks] = data
+            side.settle()
+            chunks = [Chunk(id, t, [table], t.num_tokens) for id, (t, table) in requests.items()]
+            self._receive()
 
-        worker.begin(Step(held=list(requests)))
-        verified &= worker.finished() == requests.keys()
-        pipe.send(None)
-        verified &= _receive(pipe)
-    worker.close()
-    nbytes, times = sum(transfer.nbytes for transfer in transfers), times[options.warmups :]
-    return {
-        "transport": transfers[0].transport,
-        "bytes": nbytes * len(times),
-        "seconds": sum(times),
-        "gb_per_s": nbytes * len(times) / sum(times) / 1e9,
-        "p50_ms": float(np.median(times)) * 1e3,
-        "verified": verified,
-    }
+            start = time.perf_counter()
+            worker.begin(Step(chunks=chunks))
+            for name in side.layout.layers:
+                worker.save(name)
+            worker.end()
+            for transfer in (transfers := worker.transfers):
+                transfer.wait()
+            times.append(time.perf_counter() - start)
 
+            worker.begin(Step(held=list(requests)))
+            verified &= worker.finished() == requests.keys()
+            self._peer.send(None)
+            verified &= self._receive()
+        worker.close()
+        nbytes, times = sum(transfer.nbytes for transfer in transfers), times[self._warmups :]
+        return {
+            "transport": transfers[0].transport,
+            "bytes": nbytes * len(times),
+            "seconds": sum(times),
+            "gb_per_s": nbytes * len(times) / sum(times) / 1e9,
+            "p50_ms": float(np.median(times)) * 1e3,
+            "verified": verified,
+        }
 
-def _receive(pipe: Connection, timeout: float = 2 * TIMEOUT) -> Any:
-    if not pipe.poll(timeout):
-        raise TimeoutError("the other process is silent")
-    return pipe.recv()
+    def close(self) -> None:
+        self._peer.close()
 
-
-def _run(peer: Connection, results: Connection | None, options: argparse.Namespace) -> None:
-    """Prefill if it has somewhere to send results, else decode."""
-    if options.device != "cpu":
-        torch.cuda.set_device(torch.device(options.device).index or 0)
-    for name in options.case:
-        case = CASES[name]._replace(layers=math.ceil(CASES[name].layers / options.shrink))
-        if results is None:
-            _decode(peer, case, options)
-        else:
-            results.send(_prefill(peer, case, options))
+    def _receive(self) -> Any:
+        if not self._peer.poll(2 * TIMEOUT):
+            raise TimeoutError("the other process is silent")
+        return self._peer.recv()
 
 
 def measure(options: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each case's name and result as it ends."""
-    context = multiprocessing.get_context("spawn")
-    (one, other), (results, theirs) = context.Pipe(), context.Pipe(duplex=False)
-    sides = [
-        context.Process(target=_run, args=(*e, options)) for e in ((one, theirs), (other, None))
-    ]
     # torch may read this as it is imported, so the children must start with it.
-    with mock.patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"):
-        for side in sides:
-            side.start()
-    for end in (one, other, theirs):
-        end.close()
-    try:
+    expandable = mock.patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    with ExitStack() as stack:
+        sides = {}
+        for role, peer in zip(("prefill", "decode"), multiprocessing.Pipe(), strict=True):
+            with peer, expandable:
+                # An exception ends its process, which the other one notices at once.
+                make = partial(_Process, peer, options)
+                sides[role] = Child(role, make, timeout=10 * TIMEOUT, passed_on=())
+            stack.callback(sides[role].close, 10)
         for name in options.case:
-            yield name, _receive(results, 10 * TIMEOUT)
-    finally:
-        for side in sides:
-            side.join(10)
-            side.kill()
+            case = CASES[name]._replace(layers=math.ceil(CASES[name].layers / options.shrink))
+            for role, side in sides.items():
+                side.post(role, case)
+            yield name, sides["prefill"].result()
+            sides["decode"].result()
 
 
 def reference(options: argparse.Namespace) -> dict[str, Any]:
@@ -227,13 +223,13 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--transport", help="default: cuda-ipc on a GPU, else shm")
     parser.add_argument("--case", action="append", choices=CASES, help="default: all")
-    parser.add_argument("--warmups", type=int, default=5)
-    parser.add_argument("--iterations", type=int, default=20)
-    parser.add_argument("--shrink", type=int, default=1, help="divides the number of layers")
+    parser.add_argument("--warmups", type=at_least(0), default=5)
+    parser.add_argument("--iterations", type=at_least(1), default=20)
+    parser.add_argument(
+        "--shrink", type=at_least(1), default=1, help="divides the number of layers"
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
-    if min(options.iterations, options.shrink) < 1 or options.warmups < 0:
-        parser.error("--iterations and --shrink must be positive, and --warmups not negative")
     options.case = options.case or list(CASES)
     options.transport = options.transport or ("shm" if options.device == "cpu" else "cuda-ipc")
     return options

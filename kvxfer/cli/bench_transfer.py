@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from kvxfer.cli import logs
 from kvxfer.cli.options import with_settings
 from kvxfer.settings import CommandSettings, EndpointSettings
 from kvxfer.workload.settings import PATTERNS
@@ -130,7 +129,7 @@ def overlap(
 
 @with_settings
 def footprint(settings: CommandSettings, seconds: Seconds = 5.0) -> None:
-    """Show each end's memory beyond its pool, at two pool sizes, and its CPU use while idle."""
+    """Show each side's memory beyond its pool, at two pool sizes, and its CPU use while idle."""
     _show(_bench(settings, None, "none").footprint(seconds), settings)
 
 
@@ -182,7 +181,6 @@ def plot(
 def _bench(settings: CommandSettings, to: str | None, beside: str | None) -> "Bench":
     from kvxfer.bench.transfer.experiments import Bench, installed
 
-    logs.configure(settings.log_format, settings.log_level)
     names = BESIDE[:3] if beside is None else _listed("beside", beside, _one_of(BESIDE))
     for name in names:
         if not installed(name):

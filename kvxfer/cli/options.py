@@ -12,6 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
+from kvxfer.cli import logs
+from kvxfer.settings import CommandSettings
 from kvxfer.util.fields import TEXTS, Field, Settings, dashed, kind_of, nearest, parse, variable
 
 Found = dict[str, tuple[str, Any]]
@@ -23,21 +25,17 @@ _CONFIG = "Settings in TOML. KVXFER_* variables override them, and flags overrid
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a typer command `--config`, and a flag for each field of its `Settings` parameters.
+    """Give a typer command `--config`, and a flag for each field of its `settings` parameter.
 
-    Its other parameters are left to typer:
+    Logging is set up as they say. Its other parameters are left to typer:
 
         @with_settings
         def latency(settings: EndpointSettings, requests: int = 2000) -> None: ...
     """
-    parameters = inspect.signature(command, eval_str=True).parameters.values()
-    groups = {
-        p.name: p.annotation
-        for p in parameters
-        if inspect.isclass(p.annotation) and issubclass(p.annotation, Settings)
-    }
-    own = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in groups]
-    flags = [_flag(field) for group in groups.values() for field in flag_fields(group)]
+    parameters = dict(inspect.signature(command, eval_str=True).parameters)
+    group = parameters.pop("settings").annotation
+    own = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters.values()]
+    flags = [_flag(field) for field in flag_fields(group)]
     _KEYS.update(flag.name for flag in flags)
     option = typer.Option(envvar="KVXFER_CONFIG", show_envvar=False, metavar="FILE", help=_CONFIG)
     exposed = [*own, *flags, _parameter("config", Annotated[Path | None, option])]
@@ -45,8 +43,10 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(config: Path | None, **given: Any) -> None:
         saved = read_config(config, command.__name__) if config else {}
-        filled = {name: resolve(group, given, saved) for name, group in groups.items()}
-        command(**{p.name: given[p.name] for p in own}, **filled)
+        settings = resolve(group, given, saved)
+        if isinstance(settings, CommandSettings):
+            logs.configure(settings.log_format, settings.log_level)
+        command(settings, **{name: given[name] for name in parameters})
 
     run.__signature__ = inspect.Signature(exposed)  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in exposed}

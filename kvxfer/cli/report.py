@@ -21,13 +21,13 @@ class Progress:
     def __init__(self) -> None:
         self._shown: float | None = None
 
-    def __call__(self, share: float, tally: RunStats) -> None:
+    def __call__(self, share: float, stats: RunStats) -> None:
         now = time.monotonic()
         self._shown = self._shown or now
         if share < 1 and now - self._shown >= _EVERY:
             self._shown = now
-            timed = f"{tally.iterations} iterations at {tally.gb_per_s:.3g} GB/s"
-            log.info("%.0f%% done: %s", share * 100, timed if tally.iterations else "warming up")
+            timed = f"{stats.iterations} iterations at {stats.gb_per_s:.3g} GB/s"
+            log.info("%.0f%% done: %s", share * 100, timed if stats.iterations else "warming up")
 
 
 def show(report: Report, as_json: bool) -> None:

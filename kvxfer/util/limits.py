@@ -2,7 +2,7 @@
 
 MAX_TOKENS = 1 << 24
 MAX_PEERS = 1000
-MAX_TRANSFERS = 1 << 15  # in flight at one end, unexpected offers included
+MAX_TRANSFERS = 1 << 15  # in flight at one endpoint, unexpected offers included
 MAX_ID_CHARS = 256
 MAX_TAG_BYTES = 1024
 MAX_PAYLOAD_BYTES = 64 << 10

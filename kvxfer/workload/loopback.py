@@ -1,27 +1,26 @@
 """Both daemons, every rank a process of this host."""
 
-import ctypes
-import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import fields
-from multiprocessing.connection import Connection, wait
+from functools import partial
+from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
-from kvxfer import SetupError
 from kvxfer.daemon.node import Node
 from kvxfer.daemon.ranks import Rank, may_use_gpu
 from kvxfer.daemon.settings import REFERENCE
-from kvxfer.daemon.trace import write_trace
+from kvxfer.daemon.trace import Span, write_trace
 from kvxfer.errors import FAILURES
+from kvxfer.util.process import Child
 from kvxfer.workload.checker import Checker
 from kvxfer.workload.prefill import check_workload, run_prefill
 from kvxfer.workload.results import Progress, Report
 from kvxfer.workload.settings import DecodeRunSettings, LoopbackSettings, PrefillRunSettings
 
 S = TypeVar("S", DecodeRunSettings, PrefillRunSettings)
-_PR_SET_PDEATHSIG = 1
 
 
 def run_loopback(settings: LoopbackSettings, progress: Progress) -> Report:
@@ -38,31 +37,30 @@ def run_loopback(settings: LoopbackSettings, progress: Progress) -> Report:
         write_trace(settings.trace, ())  # a bad path should fail now
     block_size = settings.prefill_block_size or settings.block_size or REFERENCE.block_size
     decode = _side(DecodeRunSettings, "decode", settings, listen="127.0.0.1:0")
+    with ExitStack() as stack:
 
-    def serve(node: Node, pipe: Connection) -> None:
-        check_workload(settings)
-        checker = Checker(node, decode, settings.request_blocks * block_size)
-        pipe.send(checker.daemon.receiver.address)
-        checker.run()
+        def start(side: DecodeRunSettings | PrefillRunSettings) -> list[Child]:
+            children, size = [], side.tp or 1
+            for number in range(size):
+                node = Node(side, Rank(number, size, number, "loopback"))
+                make = partial(_Daemon, node, progress)
+                children.append(Child(node.name, make, "fork", passed_on=FAILURES))
+                stack.callback(children[-1].close, 0)
+            return children
 
-    children: list[_Child] = []
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        decodes = _start(decode, serve, children)
-        to = ",".join(_receive(decodes))
-        prefill = _side(PrefillRunSettings, "prefill", settings, to=to, block_size=block_size)
-        prefills = _start(prefill, lambda node, _: run_prefill(node, prefill, progress), children)
-        for number in handlers:
-            signal.signal(number, lambda *_: _stop(prefills))
-        results = _receive(prefills, decodes)
+        decodes = start(decode)
+        _post(decodes, "listen", settings, settings.request_blocks * block_size)
+        to = ",".join(_results(decodes))
+        _post(decodes, "decode")
+        prefills = start(
+            _side(PrefillRunSettings, "prefill", settings, to=to, block_size=block_size)
+        )
+        _post(prefills, "prefill")
+        for number in signal.SIGTERM, signal.SIGINT:
+            stack.callback(signal.signal, number, signal.signal(number, lambda *_: _stop(prefills)))
+        results = _results(prefills, decodes)
         _stop(decodes)
-        results += _receive(decodes)
-    finally:
-        for child in children:
-            child.process.kill()
-            child.process.join()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        results += _results(decodes)
     if settings.trace:
         write_trace(settings.trace, (span for _, spans in results for span in spans))
     report: Report = results[0][0]
@@ -79,69 +77,51 @@ def _side(kind: type[S], role: str, settings: LoopbackSettings, **more: Any) -> 
     return kind(**values | more)
 
 
-class _Child:
-    """Sends its result and its trace, or its exception, down a pipe."""
+class _Daemon:
+    """One rank. A failure leaves it open, as closing makes the others fail for a lesser reason."""
 
-    def __init__(self, node: Node, work: Callable[[Node, Connection], Any]) -> None:
-        context = multiprocessing.get_context("fork")
-        self.pipe, theirs = context.Pipe(duplex=False)
-        arguments = node, work, theirs, os.getpid()
-        self.process = context.Process(target=self._main, name=node.name, args=arguments)
-        self.process.start()
-        theirs.close()
-
-    @staticmethod
-    def _main(
-        node: Node, work: Callable[[Node, Connection], Any], pipe: Connection, parent: int
-    ) -> None:
+    def __init__(self, node: Node, progress: Progress) -> None:
         os.setpgid(0, 0)  # Ctrl-C goes to the parent, which stops prefill before decode
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            return
-        try:
-            with node:
-                try:
-                    result = work(node, pipe)
-                except FAILURES as error:
-                    # Before closing, which makes the others fail for a lesser reason.
-                    return pipe.send(error)
-            pipe.send((result, list(node.trace.spans) if node.trace else []))
-        except (ValueError, SetupError) as error:
-            pipe.send(error)
-        except KeyboardInterrupt:
-            pass
+        self._node, self._progress = node.__enter__(), progress
+        self._settings: Any = node.settings
+
+    def listen(self, workload: LoopbackSettings, request_tokens: int) -> str | None:
+        check_workload(workload)
+        self._checker = Checker(self._node, self._settings, request_tokens)
+        return self._checker.daemon.receiver.address
+
+    def decode(self) -> tuple[Report, list[Span]]:
+        return self._finish(self._checker.run())
+
+    def prefill(self) -> tuple[Report, list[Span]]:
+        return self._finish(run_prefill(self._node, self._settings, self._progress))
+
+    def close(self) -> None:
+        self._node.close()
+
+    def _finish(self, report: Report) -> tuple[Report, list[Span]]:
+        self.close()
+        return report, list(self._node.trace.spans) if self._node.trace else []
 
 
-def _start(
-    settings: S, work: Callable[[Node, Connection], Any], children: list[_Child]
-) -> list[_Child]:
-    size = settings.tp or 1
-    for number in range(size):
-        children.append(_Child(Node(settings, Rank(number, size, number, "loopback")), work))
-    return children[-size:]
+def _post(children: Sequence[Child], method: str, *arguments: Any) -> None:
+    for child in children:
+        child.post(method, *arguments)
 
 
-def _stop(children: Sequence[_Child]) -> None:
+def _stop(children: Sequence[Child]) -> None:
     for child in children:
         child.process.terminate()
 
 
-def _receive(children: Sequence[_Child], watched: Sequence[_Child] = ()) -> list[Any]:
-    """Return one message from each child. The watched ones must stay alive meanwhile."""
-    messages: dict[_Child, Any] = {}
-    while len(messages) < len(children):
-        pending = [child for child in (*watched, *children) if child not in messages]
+def _results(children: Sequence[Child], watched: Sequence[Child] = ()) -> list[Any]:
+    """Return each child's result, or raise the first failure. The watched ones must go on."""
+    results: dict[Child, Any] = {}
+    while len(results) < len(children):
+        pending = [child for child in (*watched, *children) if child not in results]
         ready = wait([child.pipe for child in pending])
         child = next(child for child in pending if child.pipe in ready)
-        try:
-            message = child.pipe.recv()
-        except EOFError:
-            message = None
-        if isinstance(message, Exception):
-            raise message
-        if message is None or child in watched:
-            child.process.join(10)
-            status = child.process.exitcode
-            raise SetupError(f"{child.process.name} ended early, with status {status}")
-        messages[child] = message
-    return [messages[child] for child in children]
+        results[child] = child.result()
+        if child in watched:
+            raise ChildProcessError(f"{child.name} was stopped early")
+    return [results[child] for child in children]

@@ -57,7 +57,7 @@ def run_prefill(node: Node, settings: PrefillRunSettings, progress: Progress) ->
         # Two ranks that share no head need no transport.
         chosen = [(peer["transport"], peer["why"]) for peer in peers if peer["transport"]]
         chosen = [choice for rank in decode.gather(node.rank, chosen) for choice in rank]
-        tally, wrong = _repeat(node, settings, decode, sender, workload, progress)
+        stats, wrong = _repeat(node, settings, decode, sender, workload, progress)
     if wrong:
         log.error("%s", wrong)
     theirs = {"tp": decode.spec.tp_size, "block_size": decode.spec.block_size}
@@ -67,7 +67,7 @@ def run_prefill(node: Node, settings: PrefillRunSettings, progress: Progress) ->
         "why": "; ".join(sorted({why for _, why in chosen})),
         **describe(node.cache),
         "decode": theirs | {"pool_blocks": decode.num_blocks},
-        **tally.report(),
+        **stats.report(),
         "verified": not wrong,
         **workload.report(),
     }
@@ -83,13 +83,13 @@ def _repeat(
 ) -> tuple[RunStats, str | None]:
     threading.Thread(target=_bound_draining, args=(node,), daemon=True).start()
     run = decode.gather(node.rank, secrets.token_hex(6))[0]
-    tally, began = RunStats(), time.monotonic()
+    stats, began = RunStats(), time.monotonic()
     for number in itertools.count():
         timed = number >= workload.warmups
         nbytes, seconds, wrong = workload.iterate(sender, f"{run}-{number}", timed)
         node.collect()
         if timed:
-            tally.add(nbytes, seconds)
+            stats.add(nbytes, seconds)
         share = (number + 1) / (workload.warmups + workload.iterations)
         if settings.duration:
             share = min((time.monotonic() - began) / settings.duration, 1 if timed else 0.99)
@@ -97,10 +97,10 @@ def _repeat(
         votes = decode.gather(node.rank, [1 if wrong or node.stop.is_set() else share, wrong])
         share, wrong = max(vote[0] for vote in votes), votes[0][1]
         if node.rank.number == 0:
-            progress(share, tally)
+            progress(share, stats)
         if share >= 1:
             break
-    return tally, wrong
+    return stats, wrong
 
 
 def _bound_draining(node: Node) -> None:

@@ -22,11 +22,11 @@ def timed_send(
     timeout: float = 30,
     trace: Trace | None = None,
 ) -> tuple[float, list[Transfer]]:
-    """Send requests, by id, announcing each layer for all of them at once.
+    """Send requests, by id, making each layer ready for all of them at once.
 
     Return the time from the first `send` to the last acknowledgement, and the transfers.
     """
-    layers, announced = sender.cache.spec.held_layers, []
+    layers, ready_at = sender.cache.spec.held_layers, []
     start = time.perf_counter()
     transfers = [
         sender.send(id, to=to, blocks=table, num_tokens=num_tokens, timeout=timeout)
@@ -34,14 +34,14 @@ def timed_send(
     ]
     for layer in layers:
         if trace:
-            announced.append(time.monotonic())
+            ready_at.append(time.monotonic())
         sender.ready(layer, transfers)
     for transfer in transfers:
         transfer.wait()
     seconds = time.perf_counter() - start
     if trace:
         for id in tables:
-            for layer, moment in zip(layers, announced, strict=True):
+            for layer, moment in zip(layers, ready_at, strict=True):
                 trace.add("compute", id, layer, moment, moment)
     return seconds, transfers
 

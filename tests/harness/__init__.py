@@ -1,1 +1,1 @@
-"""Real ends in real processes, with pools whose every byte can be checked. Needs no torch."""
+"""Real endpoints in real processes, with pools whose every byte can be checked without torch."""

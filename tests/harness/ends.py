@@ -4,13 +4,13 @@ import multiprocessing
 import os
 import signal
 import time
-import traceback
 from typing import NamedTuple
 
 import pytest
 from prometheus_client import CollectorRegistry
 
 import kvxfer
+from kvxfer.util.process import Child
 from tests.harness import pools
 
 # Children fork from a server that has imported kvxfer once, and has never touched CUDA.
@@ -20,7 +20,7 @@ PATIENCE = 60
 
 
 class Path(NamedTuple):
-    """A transport, and the kind of pool on both of its ends."""
+    """A transport, and the kind of pool on both of its sides."""
 
     transport: str
     device: str = "cpu"
@@ -53,7 +53,7 @@ class End:
         self.end = None
 
     def open(self, kind, spec, num_blocks, path, **options):
-        """Start an end on a poisoned pool, in place of any before it. Returns its address."""
+        """Start an endpoint on a poisoned pool, in place of any before it. Returns its address."""
         self.close()
         if path.private:
             self.cache = pools.private_cache(spec, num_blocks)
@@ -105,7 +105,7 @@ class End:
         return found(*args, **kwargs) if callable(found) else found
 
     def api(self, name, *args, **kwargs):
-        """Call the end's method, or read its attribute."""
+        """Call the endpoint's method, or read its attribute."""
         found = getattr(self.end, name)
         return found(*args, **kwargs) if callable(found) else found
 
@@ -121,36 +121,19 @@ class End:
         return function(self, *args)
 
 
-def serve(pipe):
-    end = End()
-    while True:
-        try:
-            name, args, kwargs = pipe.recv()
-        except EOFError:
-            end.close()
-            return
-        try:
-            pipe.send((getattr(end, name)(*args, **kwargs), None))
-        except Exception as error:
-            error.add_note(traceback.format_exc())
-            pipe.send((None, error))
-
-
 class Remote:
     """Has End's methods, and raises what they raise."""
 
     def __init__(self):
-        self._pipe, far = CONTEXT.Pipe()
-        self.process = CONTEXT.Process(target=serve, args=(far,), daemon=True)
-        self.process.start()
-        self.address = None
-        far.close()
+        child = Child("an endpoint", End, CONTEXT.get_start_method())
+        self._pipe, self.process, self.address = child.pipe, child.process, None
 
     def start(self, kind, spec, num_blocks, path, **options):
         self.address = self.open(kind, spec, num_blocks, path, **options)
         return self
 
     def __getattr__(self, name):
+        # On the pipe itself, as a subclass has a process of another build behind it.
         def call(*args, **kwargs):
             self._pipe.send((name, args, kwargs))
             assert self._pipe.poll(PATIENCE), f"{name} did not return"
@@ -180,7 +163,7 @@ class Remote:
 
 
 class Cluster:
-    """Starts ends on one path, and ends their processes afterwards."""
+    """Starts endpoints on one path, and ends their processes afterwards."""
 
     def __init__(self, path):
         self.path = path

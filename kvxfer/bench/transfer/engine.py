@@ -21,7 +21,7 @@ class Engine:
 
     def layer(self) -> None:
         if self._cuda:
-            self._cuda._sleep(self._steps)
+            self._cuda._sleep(self._steps)  # noqa: SLF001
         else:
             total = 0
             for step in range(self._steps):

@@ -38,8 +38,10 @@ def reference_workload(pattern: str) -> Workload:
 class Bench:
     """`beside` names what runs after kvxfer: `limits`, `checksum`, and any of PEERS."""
 
-    def __init__(self, link: EndpointSettings, to: str | None, beside: Sequence[str] = ()) -> None:
-        self._link, self._to, self._beside = link, to, beside
+    def __init__(
+        self, settings: EndpointSettings, to: str | None, beside: Sequence[str] = ()
+    ) -> None:
+        self._settings, self._to, self._beside = settings, to, beside
         self._about: Row = {}
 
     def sweep(
@@ -93,7 +95,7 @@ class Bench:
         """One-block requests from many processes. The receiver expects each when it is offered."""
         rows, spec, ramp = [], spec_to_dict(SMALL), 0.3
         for count in crowds:
-            with Pair("crowd", self._link, self._to) as pair:
+            with Pair("crowd", self._settings, self._to) as pair:
                 sources = [pair.source, *(pair.another_source() for _ in range(count - 1))]
                 address = pair.destination.call("open", spec, 4 * _IN_FLIGHT * count)
                 for number, source in enumerate(sources):
@@ -111,7 +113,7 @@ class Bench:
     def overlap(self, pattern: str, compute: float, iterations: int) -> Row:
         """The reference workload from an engine whose layers take `compute` times their travel."""
         work, rows = reference_workload(pattern), []
-        with Pair("kvxfer", self._link, self._to) as pair:
+        with Pair("kvxfer", self._settings, self._to) as pair:
             alone = work.nbytes / pair.throughput(work, 0.3)["gb_per_s"] / 1e9
             self._about = pair.about
             for kind in ("python",) if pair.about["device"] == "cpu" else ("python", "kernel"):
@@ -129,15 +131,15 @@ class Bench:
         return self._report("overlap", rows)
 
     def footprint(self, seconds: float) -> Row:
-        """Each end's memory and idle CPU after the reference workload, and after ten times it."""
+        """Each side's memory and idle CPU after the reference workload, and after ten times it."""
         rows = []
         for blocks in (64, 640):
-            with Pair("kvxfer", self._link, self._to) as pair:
+            with Pair("kvxfer", self._settings, self._to) as pair:
                 work = Workload(REFERENCE, 4 * blocks, 4, blocks, "scattered")
                 verified, self._about = pair.throughput(work, 0.1)["verified"], pair.about
                 sides = zip(("sender", "receiver"), pair.both("footprint", seconds), strict=True)
-                for end, (mib, cpu) in sides:
-                    row = {"end": end, "pool_blocks": work.pool_blocks, "private_mib": mib}
+                for name, (mib, cpu) in sides:
+                    row = {"end": name, "pool_blocks": work.pool_blocks, "private_mib": mib}
                     rows.append(row | {"idle_cpu_percent": 100 * cpu, "verified": verified})
         return self._report("footprint", rows)
 
@@ -148,7 +150,7 @@ class Bench:
             waiting = list(points)
             while waiting:
                 log.info("measuring %s", name)
-                with Pair(name, self._link, self._to) as pair:
+                with Pair(name, self._settings, self._to) as pair:
                     try:
                         while waiting:
                             key, measure = waiting.pop(0)
@@ -161,8 +163,8 @@ class Bench:
                         waiting = waiting if pair.about else []  # it cannot even start
             if name == "kvxfer":  # the others take the same path
                 self._about = pair.about
-                device = pair.about["device"] if not self._to else self._link.device
-                self._link = replace(self._link, transport=pair.about["via"], device=device)
+                device = pair.about["device"] if not self._to else self._settings.device
+                self._settings = replace(self._settings, transport=pair.about["via"], device=device)
         return rows
 
     def _limits(self, nbytes: int) -> dict[str, float]:
@@ -175,14 +177,14 @@ class Bench:
             limits[name] = nbytes / statistics.median(spent[1:]) / 1e9
 
         on_gpu = self._about["device"] != "cpu"
-        if self._link.transport in ("shm", "cuda-ipc"):
-            with Pair("limits", self._link, None) as pair:
+        if self._settings.transport in ("shm", "cuda-ipc"):
+            with Pair("limits", self._settings, None) as pair:
                 spent = pair.source.call("copy", nbytes, 21 if on_gpu else 6)
             note("device copy" if on_gpu else "memcpy", spent)
-        if self._link.transport in ("tcp", "rdma"):
-            with Pair("limits", replace(self._link, device="cpu"), self._to) as pair:
+        if self._settings.transport in ("tcp", "rdma"):
+            with Pair("limits", replace(self._settings, device="cpu"), self._to) as pair:
                 port = pair.destination.call("listen")
-                many = self._link.tcp_streams or min(8, len(os.sched_getaffinity(0)))
+                many = self._settings.tcp_streams or min(8, len(os.sched_getaffinity(0)))
                 for streams in sorted({1, many}):
                     spent, _ = pair.both("stream", port, streams, nbytes, 6)
                     note(f"{streams} raw TCP stream{'s' * (streams > 1)}", spent)

@@ -35,7 +35,7 @@ class Limits(Side):
         return int(self._server.getsockname()[1])
 
     def stream(self, port: int, streams: int, nbytes: int, times: int) -> list[float]:
-        """Time host memory through sockets, up to an acknowledgement. Both ends call this."""
+        """Time host memory through sockets, up to an acknowledgement. Both sides call this."""
         sending, address = self.place.sending, (self.place.host, port)
         sockets = [
             socket.create_connection(address, _PATIENCE) if sending else self._server.accept()[0]

@@ -1,4 +1,4 @@
-"""kvxfer's ends in a benchmark, driven through the public API."""
+"""kvxfer's endpoints in a benchmark, driven through the public API."""
 
 import gc
 import itertools
@@ -21,12 +21,14 @@ from kvxfer.workload.synthetic import timed_send
 class Own(Side):
     def __init__(self, place: Place, checksum: bool = False) -> None:
         super().__init__(place)
-        self._options = place.link.endpoint_options()
+        self._options = place.settings.endpoint_options()
         self._options["checksum"] |= checksum
-        self._timeout = place.link.timeout
-        self._attempts = itertools.count()  # both ends count alike, to name each attempt
-        self._end: Any = None
+        self._timeout = place.settings.timeout
+        self._attempts = itertools.count()  # both sides count alike, to name each attempt
+        self.endpoint: Any = None
         self._expected: list[Transfer] = []
+        self._one_by_one = False
+        self.sent_bytes = 0
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> KVCache:
         self.close()
@@ -35,50 +37,52 @@ class Own(Side):
     def start(self, **options: Any) -> Any:
         options |= self._options | {"registry": CollectorRegistry()}
         if self.place.sending:
-            self._end = Sender(self.cache, **options)
+            self.endpoint = Sender(self.cache, **options)
             return None
-        self._end = Receiver(self.cache, format_address(self.place.bind, 0), **options)
-        return format_address(self.place.host, parse_address(self._end.address)[1])
+        self.endpoint = Receiver(self.cache, format_address(self.place.bind, 0), **options)
+        return format_address(self.place.host, parse_address(self.endpoint.address)[1])
 
     def connect(self, destination: str) -> dict[str, Any]:
         self._to = destination
-        peer = self._end.connect(destination, self.place.link.connect_timeout)
+        peer = self.endpoint.connect(destination, self.place.settings.connect_timeout)
         about = {"via": peer["transport"], "why": peer["why"], "device": self.device}
         return about | {"modes": ["streamed"]}
 
     def aim(self, tables: list[bytes], mode: str) -> None:
-        self._mode = mode
+        self._one_by_one = mode == "one by one"
 
     def expect(self) -> None:
         self._settle()
         self._expected = [
-            self._end.expect(id, table, self.num_tokens, timeout=self._timeout)
+            self.endpoint.expect(id, table, self.num_tokens, timeout=self._timeout)
             for id, table in self._attempt().items()
         ]
 
     def send(self) -> list[float]:
         tables = self._attempt()
-        batches = (
-            [dict([each]) for each in tables.items()] if self._mode == "one by one" else [tables]
-        )
-        return [
-            timed_send(self._end, self._to, batch, self.num_tokens, self._timeout)[0]
-            for batch in batches
-        ]
+        batches = [dict([each]) for each in tables.items()] if self._one_by_one else [tables]
+        spent, self.sent_bytes = [], 0
+        for batch in batches:
+            took, sent = timed_send(self.endpoint, self._to, batch, self.num_tokens, self._timeout)
+            spent.append(took)
+            self.sent_bytes += sum(transfer.nbytes for transfer in sent)
+        return spent
 
     def check(self) -> str | None:
         self._settle()
         return super().check()
 
     def nic_bytes(self) -> dict[str, int]:
-        return dict(self._end.status()["peers"][0]["nics"])
+        return dict(self.endpoint.status()["peers"][0]["nics"])
 
     def ready_seconds(self, busy: bool) -> list[float]:
         """Send, and return what each call of `ready` cost, behind a long kernel if `busy`."""
-        transfers = self._begin()
+        transfers = self.begin()
         if busy:
             Engine(self.device, "kernel", 0.02).layer()
-        spent = [timed(self._end.ready, layer, transfers) for layer in self.cache.spec.held_layers]
+        spent = [
+            timed(self.endpoint.ready, layer, transfers) for layer in self.cache.spec.held_layers
+        ]
         for transfer in transfers:
             transfer.wait()
         return spent
@@ -87,12 +91,10 @@ class Own(Side):
         """Return the MiB of private memory, which pools are not, and the CPU share while idle."""
         drop_noise()
         gc.collect()
-        status = dict(
-            line.split(":") for line in Path("/proc/self/status").read_text().splitlines()
-        )
+        private = Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]
         before = time.process_time()
         time.sleep(seconds)
-        return [int(status["RssAnon"].split()[0]) / 1024, (time.process_time() - before) / seconds]
+        return [int(private) / 1024, (time.process_time() - before) / seconds]
 
     def build_engine(self, work: str, layer_seconds: float) -> None:
         self._engine = Engine(self.device, work, layer_seconds)
@@ -100,11 +102,11 @@ class Own(Side):
     def prefill(self, sending: bool) -> list[float]:
         """Run the engine's loop. Return its seconds, and those from its end to the last ack."""
         start = time.perf_counter()
-        transfers = self._begin() if sending else []
+        transfers = self.begin() if sending else []
         for layer in self.cache.spec.held_layers:
             self._engine.layer()
             if sending:
-                self._end.ready(layer, transfers)
+                self.endpoint.ready(layer, transfers)
         self._engine.finish()
         computed = time.perf_counter()
         for transfer in transfers:
@@ -112,18 +114,18 @@ class Own(Side):
         return [computed - start, time.perf_counter() - computed]
 
     def close(self) -> None:
-        if self._end:
-            self._end.close()
+        if self.endpoint:
+            self.endpoint.close()
 
     def _attempt(self) -> dict[str, Any]:
-        self._end.finished()
+        self.endpoint.finished()
         gc.freeze()  # as the daemons do, or a full collection walks all of torch
         number = next(self._attempts)
         return {f"{id}-{number}": table for id, table in self.tables.items()}
 
-    def _begin(self) -> list[Transfer]:
+    def begin(self) -> list[Transfer]:
         return [
-            self._end.send(id, self._to, table, self.num_tokens, self._timeout)
+            self.endpoint.send(id, self._to, table, self.num_tokens, self._timeout)
             for id, table in self._attempt().items()
         ]
 
@@ -152,9 +154,9 @@ class Crowd(Own):
         while time.monotonic() < deadline:
             if len(flying) == depth:
                 flying.popleft().wait()
-                self._end.finished()
+                self.endpoint.finished()
             id = f"{name}-{next(self._attempts)}"
-            flying.append(self._end.send(id, self._to, table, self.num_tokens, self._timeout))
+            flying.append(self.endpoint.send(id, self._to, table, self.num_tokens, self._timeout))
             flying[-1].ready(0)
         for transfer in flying:
             transfer.wait()
@@ -166,12 +168,12 @@ class Crowd(Own):
         before, start = self._received, time.perf_counter()
         while time.perf_counter() - start < seconds:
             time.sleep(0.02)
-            self._end.finished()
+            self.endpoint.finished()
         return (self._received - before) / (time.perf_counter() - start)
 
     def check(self) -> str | None:
         """Check the last request that each block received."""
-        self._end.drain(self._timeout)
+        self.endpoint.drain(self._timeout)
         tokens, holds = self.cache.spec.block_size, list(self._holds.items())
         found = (self.pattern.check(id.rpartition("-")[0], [block], tokens) for block, id in holds)
         return next(filter(None, found), None) if holds else "nothing arrived"
@@ -184,5 +186,5 @@ class Crowd(Own):
             self._received += not transfer.error
             self._free.append(block)
 
-        transfer = self._end.expect(offer.id, [block], offer.num_tokens, timeout=self._timeout)
+        transfer = self.endpoint.expect(offer.id, [block], offer.num_tokens, timeout=self._timeout)
         transfer.add_done_callback(done)

@@ -1,4 +1,4 @@
-"""One library's two ends, and the timing of one workload between them."""
+"""One library's two sides, and the timing of one workload between them."""
 
 import itertools
 import time
@@ -12,10 +12,11 @@ import numpy as np
 from kvxfer import CacheSpec
 from kvxfer.bench.transfer.remote import RemoteWorker
 from kvxfer.bench.transfer.side import Place
-from kvxfer.bench.transfer.workers import Handle, Worker
+from kvxfer.bench.transfer.workers import Worker
 from kvxfer.cache.spec import spec_to_dict
 from kvxfer.control.address import parse_address, resolve
 from kvxfer.settings import EndpointSettings
+from kvxfer.util.process import Proxy
 
 Row = dict[str, Any]
 _MOST_ITERATIONS = 200
@@ -39,14 +40,16 @@ class Workload:
 class Pair(ExitStack):
     """The source is on this host, and so is the destination unless `to` names a server."""
 
-    def __init__(self, kind: str, link: EndpointSettings, to: str | None) -> None:
+    def __init__(self, kind: str, settings: EndpointSettings, to: str | None) -> None:
         super().__init__()
         self._kind, self._names = kind, map(str, itertools.count())
         self._pool: tuple[CacheSpec, int] | None = None
         self.about: Row = {}
         host = resolve(parse_address(to)[0]) if to else "127.0.0.1"
-        self._place = Place(False, link, host, host)
-        self.destination: Handle = RemoteWorker(kind, to, link) if to else Worker(kind, self._place)
+        self._place = Place(False, settings, host, host)
+        self.destination: Proxy = (
+            RemoteWorker(kind, to, settings) if to else Worker(kind, self._place)
+        )
         self.callback(self.destination.close)
         self.source = self.another_source()
 
@@ -65,12 +68,12 @@ class Pair(ExitStack):
         return self.source.result(), self.destination.result()
 
     def open(self, work: Workload) -> None:
-        """Make the pools and the link, unless the last workload's will do."""
+        """Make the pools and the connection, unless the last workload's will do."""
         if self._pool == (work.spec, work.pool_blocks):
             return
         self._pool = work.spec, work.pool_blocks
-        _, card = self.both("open", spec_to_dict(work.spec), work.pool_blocks)
-        self.about = self.source.call("connect", card)
+        _, destination = self.both("open", spec_to_dict(work.spec), work.pool_blocks)
+        self.about = self.source.call("connect", destination)
         if self.own:  # touch every page, as the other libraries' pools have been
             self.prepare(Workload(*self._pool, 1, work.pool_blocks, "first"), "streamed")
             self.send()

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvxfer import CacheSpec, KVCache, SetupError
-from kvxfer.bench.transfer.side import Place, Side, timed
+from kvxfer.bench.transfer.side import Place, Side, plain_memory, timed
 from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.control.address import format_address
 from kvxfer.daemon.allocator import Table
@@ -26,7 +26,7 @@ _MOONCAKE_TCP_QUEUE = 1024  # a longer batch fails
 
 
 def merge(source: Table, destination: Table) -> tuple[Table, Table, Table]:
-    """Return the first blocks and the length of each run that is adjacent at both ends."""
+    """Return the first blocks and the length of each run that is adjacent at both sides."""
     breaks = (np.diff(source) != 1) | (np.diff(destination) != 1)
     first = np.r_[0, np.flatnonzero(breaks) + 1]
     return source[first], destination[first], np.diff(np.r_[first, len(source)])
@@ -38,30 +38,22 @@ class Peer(Side):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         self.gpu = None if self.device == "cpu" else int(self.device.partition(":")[2])
-        self.transport = place.link.transport
-        self._buffers: list[Any] = []  # none is freed, as the other end may have it mapped
+        self.transport = place.settings.transport
+        self._buffers: list[Any] = []  # none is freed, as the other side may have it mapped
         self._address = self._size = 0
         self._known: Any = None
 
     def allocate(self, spec: CacheSpec, num_blocks: int) -> KVCache:
         placement = dense_placement(spec, num_blocks, self.gpu is not None)
         if (size := placement.region_sizes[0]) > self._size:
-            if self.gpu is None:
-                buffer: Any = np.ones(size + 4096, np.uint8)
-                self._address = -(-buffer.ctypes.data // 4096) * 4096
-            else:
-                import torch
-
-                buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-                self._address = buffer.data_ptr()
-            self._buffers.append(buffer)
-            self._size = size
+            self._buffers.append(memory := plain_memory(spec, num_blocks, self.device))
+            self._address, self._size = memory.addresses[0], size
             self.register(self._address, size)
         self._whole = KVCache(Memory(placement, (self._address,), self.gpu, self._buffers))
         return self._whole
 
     def start(self) -> Any:
-        return {"address": self._address, "card": self.card()}
+        return {"address": self._address, "card": self.introduce()}
 
     def connect(self, destination: Any) -> dict[str, Any]:
         self._theirs = destination["address"]
@@ -97,6 +89,9 @@ class Peer(Side):
         time.sleep(0.5)  # a write may count as complete while it is in a socket's buffer
         return super().check()
 
+    def close(self) -> None:
+        os._exit(0)  # these libraries may take seconds to unwind
+
     def _runs(self, ours: Table, theirs: Table) -> list[Runs]:
         """Return each layer's. The two pools are laid out alike."""
         source, destination, lengths = merge(ours, theirs)
@@ -110,11 +105,11 @@ class Peer(Side):
     def register(self, address: int, size: int) -> None:
         raise NotImplementedError
 
-    def card(self) -> Any:
-        """What the other end's `meet` needs."""
+    def introduce(self) -> Any:
+        """What the other side's `meet` needs."""
         raise NotImplementedError
 
-    def meet(self, card: Any) -> None:
+    def meet(self, theirs: Any) -> None:
         raise NotImplementedError
 
     def via(self) -> str:
@@ -149,11 +144,11 @@ class Nixl(Peer):
     def register(self, address: int, size: int) -> None:
         self._agent.register_memory([(address, size, self.gpu or 0, "")], self._kind)
 
-    def card(self) -> Any:
+    def introduce(self) -> Any:
         return [self._agent.get_agent_metadata(), self.gpu]
 
-    def meet(self, card: Any) -> None:
-        self._peer, self._their_gpu = self._agent.add_remote_agent(card[0]), card[1]
+    def meet(self, theirs: Any) -> None:
+        self._peer, self._their_gpu = self._agent.add_remote_agent(theirs[0]), theirs[1]
 
     def via(self) -> str:
         return f"UCX {os.environ.get('UCX_TLS', 'by its own choice')}"
@@ -192,18 +187,18 @@ class Mooncake(Peer):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         self._protocol = {"cuda-ipc": "nvlink_intra", "rdma": "rdma"}.get(self.transport, "tcp")
-        settings = {"MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "3"}
+        variables = {"MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "3"}
         if self._protocol == "nvlink_intra":
-            settings["MC_INTRANODE_NVLINK"] = "1"
+            variables["MC_INTRANODE_NVLINK"] = "1"
         elif self._protocol == "tcp":
-            settings |= {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
-        for name, value in settings.items():
+            variables |= {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
+        for name, value in variables.items():
             os.environ.setdefault(name, value)
         from mooncake.engine import TransferEngine
 
         self._host = _address_towards(place.host) if place.sending else place.host
         self._engine = TransferEngine()
-        nics = ",".join(place.link.nics)
+        nics = ",".join(place.settings.nics)
         _succeed(
             "initialize", self._engine.initialize(self._host, "P2PHANDSHAKE", self._protocol, nics)
         )
@@ -211,11 +206,11 @@ class Mooncake(Peer):
     def register(self, address: int, size: int) -> None:
         _succeed("register_memory", self._engine.register_memory(address, size))
 
-    def card(self) -> Any:
+    def introduce(self) -> Any:
         return format_address(self._host, self._engine.get_rpc_port())
 
-    def meet(self, card: Any) -> None:
-        self._peer = card
+    def meet(self, theirs: Any) -> None:
+        self._peer = theirs
 
     def via(self) -> str:
         return self._protocol

@@ -12,13 +12,14 @@ from prometheus_client import CollectorRegistry
 from kvxfer import CacheSpec, KVCache, Receiver, SetupError, TransferError
 from kvxfer.api.view import endpoint_of
 from kvxfer.bench.transfer.side import Place
-from kvxfer.bench.transfer.workers import SIDES, Handle, Worker
+from kvxfer.bench.transfer.workers import SIDES, Worker
 from kvxfer.control.address import parse_address, resolve
 from kvxfer.control.remote import RemoteEndpoint
 from kvxfer.control.rpc import Call, Request, RpcServer
 from kvxfer.errors import printable
 from kvxfer.settings import EndpointSettings
 from kvxfer.util import checks
+from kvxfer.util.process import Proxy
 
 log = logging.getLogger(__name__)
 _METHODS = ("open", "keep_layers", "prepare", "expect", "check", "count", "listen", "stream")
@@ -47,17 +48,17 @@ class Invoke(Request, tag=False):
         return result
 
 
-class RemoteWorker(Handle):
-    def __init__(self, kind: str, to: str, link: EndpointSettings) -> None:
-        self._timeout = link.timeout + 5
-        self._remote = RemoteEndpoint(to, link.secret_file, link.connect_timeout)
+class RemoteWorker(Proxy):
+    def __init__(self, kind: str, to: str, settings: EndpointSettings) -> None:
+        self._timeout = settings.timeout + 5
+        self._remote = RemoteEndpoint(to, settings.secret_file, settings.connect_timeout)
         if self._remote.spec.model != _MARK.model:
             self._remote.close()
             raise ValueError(f"--to {to} is not a `kvxfer bench serve`")
         self._thread = ThreadPoolExecutor(1)
-        self._about = kind, resolve(parse_address(to)[0]), link.transport, link.device
+        self._about = kind, resolve(parse_address(to)[0]), settings.transport, settings.device
 
-    def post(self, method: str, *arguments: Any) -> None:
+    def post(self, method: str, /, *arguments: Any) -> None:
         request = Invoke(*self._about, method, list(arguments))
         self._reply: Future[Any] = self._thread.submit(self._remote.call, request, self._timeout)
 
@@ -69,7 +70,7 @@ class RemoteWorker(Handle):
         self._thread.shutdown()
 
 
-def serve_destinations(listen: str, link: EndpointSettings, stop: threading.Event) -> None:
+def serve_destinations(listen: str, settings: EndpointSettings, stop: threading.Event) -> None:
     """Answer one call at a time until `stop`. Callers choose a transport or device left at auto."""
     inbox: queue.SimpleQueue[Call[Invoke] | str] = queue.SimpleQueue()  # or a peer that has left
     workers: dict[str, Worker] = {}
@@ -78,8 +79,10 @@ def serve_destinations(listen: str, link: EndpointSettings, stop: threading.Even
         checks.choice("kind", request.kind, SIDES)
         checks.choice("method", request.method, _METHODS)
         if peer not in workers:
-            left_open = (name for name in ("transport", "device") if getattr(link, name) == "auto")
-            chosen = replace(link, **{name: getattr(request, name) for name in left_open})
+            left_open = (
+                name for name in ("transport", "device") if getattr(settings, name) == "auto"
+            )
+            chosen = replace(settings, **{name: getattr(request, name) for name in left_open})
             place = Place(False, chosen, parse_address(listen)[0], request.host)
             workers[peer] = Worker(request.kind, place)
         return workers[peer].call(request.method, *request.arguments)
@@ -87,8 +90,10 @@ def serve_destinations(listen: str, link: EndpointSettings, stop: threading.Even
     calls = RpcServer(refusal="this is `kvxfer bench serve`, and no daemon")
     calls.on(Invoke, inbox.put)
     calls.on_leave(inbox.put)
-    options: dict[str, Any] = {"insecure": link.insecure, "registry": CollectorRegistry()}
-    with Receiver(KVCache.allocate(_MARK, 1), listen, "tcp", link.secret_file, **options) as door:
+    options: dict[str, Any] = {"insecure": settings.insecure, "registry": CollectorRegistry()}
+    with Receiver(
+        KVCache.allocate(_MARK, 1), listen, "tcp", settings.secret_file, **options
+    ) as door:
         endpoint_of(door).serve(calls)
         log.info("listening on %s", door.address)
         while not stop.is_set():

@@ -1,9 +1,13 @@
-"""What every library's end has in a benchmark: a pool, its block tables, and checked data."""
+"""What every library's endpoint has in a benchmark: a pool, its block tables, and checked data."""
 
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvxfer import CacheSpec, KVCache
+from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.cache.spec import spec_from_dict
 from kvxfer.daemon.allocator import BlockAllocator, Table
 from kvxfer.daemon.ranks import pick_device
@@ -12,20 +16,20 @@ from kvxfer.workload.pattern import Pattern
 
 
 class Place(NamedTuple):
-    """Where an end runs."""
+    """Where a side runs."""
 
     sending: bool
-    link: EndpointSettings
-    bind: str
+    settings: EndpointSettings
+    bind: str = "127.0.0.1"
     """The address that the destination listens on."""
-    host: str
+    host: str = "127.0.0.1"
     """The address at which the source reaches it."""
 
 
 class Side:
-    """One end. Its methods are called from another process, with data that msgpack can carry.
+    """One side. Its methods are called from another process, with data that msgpack can carry.
 
-    The order is `open` at both ends, `connect` at the source, `prepare` at both, `aim` at the
+    The order is `open` at both sides, `connect` at the source, `prepare` at both, `aim` at the
     source, then any number of `expect` and `send`, and `check` at the destination.
     """
 
@@ -33,7 +37,7 @@ class Side:
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        self.device = pick_device(place.link.device, place.link.transport)
+        self.device = pick_device(place.settings.device, place.settings.transport)
         self.tables: dict[str, Table] = {}
         self.num_tokens = 0
 
@@ -87,7 +91,20 @@ class Side:
         pass
 
 
-def timed(work: Any, *arguments: Any) -> float:
+def plain_memory(spec: CacheSpec, num_blocks: int, device: str) -> Memory:
+    """A pool in ordinary memory, as an engine's is."""
+    placement = dense_placement(spec, num_blocks, device != "cpu")
+    (size,) = placement.region_sizes
+    if device == "cpu":
+        array = np.ones(size + 4096, np.uint8)
+        return Memory(placement, (-(-array.ctypes.data // 4096) * 4096,), None, array)
+    import torch
+
+    tensor = torch.empty(size, dtype=torch.uint8, device=device)
+    return Memory(placement, (tensor.data_ptr(),), tensor.device.index, tensor)
+
+
+def timed(work: Callable[..., object], *arguments: Any) -> float:
     start = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - start

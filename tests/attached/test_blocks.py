@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvxfer
-from kvxfer.daemon.server import SLOTS_AT_ONCE
+from kvxfer.daemon.session import SLOTS_AT_ONCE
 from kvxfer.util.limits import MAX_TRANSFERS
 from kvxfer.workload.pattern import POISON, Pattern
 from tests.attached.services import (

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kvxfer
-from kvxfer.daemon.server import SLOTS_AT_ONCE
+from kvxfer.daemon.session import SLOTS_AT_ONCE
 from kvxfer.workload.pattern import POISON, Pattern
 from tests.attached.services import (
     BLOCKS,

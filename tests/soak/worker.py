@@ -134,10 +134,11 @@ class Worker:
         self._pipe.send(("answer", None))
 
     def open_channels(self):
-        """On links that receivers dialed too, so that two censuses count the same channels."""
-        with self._end._reactor:
-            for peer in self._end._home.peers:
-                peer.channel()
+        """Also to the receivers that dialed, so that two censuses count the same channels."""
+        with self._end._endpoint._driver as machine:
+            for peer in machine.peers:
+                if not peer.current:
+                    peer.propose_channel()
         self._pipe.send(("answer", None))
 
     def census(self):

@@ -1,14 +1,14 @@
 """The current code and a build of each release move caches between them."""
 
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from tests.compatibility.builds import Build
 from tests.compatibility.pair import LAYERS, LISTEN, MODEL, PATHS, ROLES, SHM, TCP, TOKENS, Pair
 from tests.compatibility.released import FIRST, environment, planted, tree
-from tests.daemon.processes import GEOMETRY, ITERATION_BYTES, WORKLOAD, Daemon, report
+from tests.daemon.processes import GEOMETRY, ITERATION_BYTES, WORKLOAD, Daemon, report, run
 from tests.harness.ends import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -61,7 +61,7 @@ def close_in_mid_transfer(pair, role):
 @pytest.mark.parametrize("listener", ROLES, ids="{}-listens".format)
 @pytest.mark.parametrize("path", PATHS)
 def test_transfers(sides, path, listener, hybrid):
-    """One link serves all the steps, as opening one is slow on Soft-RoCE."""
+    """One connection serves all the steps, as opening one is slow on Soft-RoCE."""
     pair = Pair(*sides, path, listener, hybrid)
     pair.move("plain")
     move_with_every_option(pair)
@@ -115,11 +115,24 @@ def test_ranks_of_both_builds_agree_on_who_sends_a_head_that_they_share(sides):
         assert all(receiver.holds_only(blocks, TOKENS, seed) for receiver in receivers)
 
 
+def command_of(build, module="kvxfer"):
+    return {"command": [sys.executable, "-P", "-m", module], "env": environment(build.folder)}
+
+
+def test_a_program_attaches_to_the_daemons_of_another_build(sides, tmp_path):
+    program = command_of(sides[0], "tests.compatibility.attached_program")
+    sockets = tmp_path / "prefill", tmp_path / "decode"
+    lines = f"prefill {GEOMETRY} --socket", f"decode {GEOMETRY} --listen {LISTEN} --socket"
+    with ExitStack() as stack:
+        for line, socket in zip(lines, sockets, strict=True):
+            stack.callback(Daemon(line, socket, **command_of(sides[1])).close)
+        done = run("", *sockets, **program)
+        assert done.stdout == "[0, 2]\n", done.stderr
+        assert report("status --socket", sockets[1], **command_of(sides[0]))["role"] == "decode"
+
+
 def test_a_prefill_daemon_calls_a_decode_daemon(sides):
-    prefill, decode = (
-        {"command": [sys.executable, "-P", "-m", "kvxfer"], "env": environment(build.folder)}
-        for build in sides
-    )
+    prefill, decode = map(command_of, sides)
     with closing(Daemon(f"decode --listen {LISTEN} --once --json {GEOMETRY}", **decode)) as daemon:
         result = report(f"prefill --to {daemon.address} {WORKLOAD}", **prefill)
         assert result["verified"]

@@ -1,5 +1,6 @@
 """The calls that `Sender`, `Receiver` and `Client` share. Each checks, and asks the endpoint."""
 
+import atexit
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Self, TypeVar
 
@@ -21,6 +22,7 @@ class View(Generic[E]):
         self.address = endpoint.address
         """Where peers reach this endpoint, as "host:port". It is None if it does not listen."""
         self._endpoint = endpoint
+        atexit.register(self.close)  # a subclass may have more to close
 
     @property
     def healthy(self) -> bool:
@@ -67,6 +69,7 @@ class View(Generic[E]):
         for the GPU and frees its blocks: the tensors stay mapped, but are other programs' now.
         """
         self._endpoint.close()
+        atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self

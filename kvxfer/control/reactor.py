@@ -19,6 +19,8 @@ from kvxfer.util.limits import MAX_PEERS
 
 log = logging.getLogger("kvxfer")
 _POLLS_SKIPPED_WHEN_LATE = 24
+_LOAN_SECONDS = 0.001
+_LOAN_PAUSE_SECONDS = 0.02  # after a loan that was in vain, as the control thread is held up
 
 Work = tuple[Callable[..., object], tuple[Any, ...]]
 
@@ -52,6 +54,7 @@ class Reactor:
         self.thread = threading.Thread(target=self._run, name="kvxfer-control", daemon=True)
         self._stopping = self._polling = False
         self._poller, self._awake_until, self._polls_to_skip = _core.Poller(), 0, 0
+        self._lend_after = 0.0
         self._queued: deque[Work] = deque()
         self.thread.start()
 
@@ -68,23 +71,22 @@ class Reactor:
         self._lock.release()
         call_back(deferred)
 
-    def if_free(self, work: Callable[[], None]) -> None:
-        """Run `work`, guarded, unless any thread holds the lock. Its callbacks run elsewhere.
+    def lend_gil(self, work: Callable[[], None]) -> None:
+        """Without the lock: pause for at most 1 ms, while the control thread runs `work`, guarded.
 
-        It is for a call that looks like a mere read, whose caller may hold a callback's own lock.
+        A caller that keeps the GIL would delay that work by 5 ms. It must not do the work itself,
+        as a signal's exception could then land between any two steps of the protocol.
         """
-        if not self._lock.acquire(blocking=False):
+        now = time.monotonic()
+        if now < self._lend_after or threading.current_thread() is self.thread:
             return
-        self._depth += 1
-        try:
-            if self._depth == 1 and not self._stopping:
-                self.guarded(work)
-                if self._deferred:
-                    self.loop.call_soon_threadsafe(call_back, self._deferred)
-                    self._deferred = []
-        finally:
-            self._depth -= 1
-            self._lock.release()
+        self._lend_after, caught_up = now + _LOAN_PAUSE_SECONDS, threading.Lock()
+        caught_up.acquire()
+        with suppress(RuntimeError):  # the loop is closed
+            self.loop.call_soon_threadsafe(self.guarded, work)
+            self.loop.call_soon_threadsafe(caught_up.release)
+            if caught_up.acquire(timeout=_LOAN_SECONDS):
+                self._lend_after = 0.0
 
     def defer(self, callback: Callable[..., object], *args: Any) -> None:
         """Call a user's callback as soon as this thread has let go of the lock."""

@@ -18,7 +18,7 @@ from kvxfer.control.local_connection import LocalConnection
 from kvxfer.control.rpc import Call, RpcServer
 from kvxfer.daemon.allocations import Allocations
 from kvxfer.daemon.node import Node
-from kvxfer.endpoint.arguments import expect_request, send_request
+from kvxfer.endpoint.arguments import expect_request, read_addresses, send_request
 from kvxfer.endpoint.receiving import ReceivingEndpoint
 from kvxfer.endpoint.sending import SendingEndpoint
 from kvxfer.endpoint.transfer import Transfer
@@ -184,9 +184,10 @@ class Session:
             case messages.Free():
                 self._owned.remove(blocks := self._owned.check_free(message.blocks))
                 self._service.node.allocator.free(blocks)
-            case messages.Reject():
-                if message.id in self._transfers or not endpoint.in_flight(message.id):
-                    endpoint.reject(message.id, message.why, message.source)
+            case messages.Reject(id, why, source):
+                checks.transfer_id(id)
+                if id in self._transfers or not endpoint.in_flight(id):
+                    endpoint.reject(id, why, read_addresses("source", source or None))
             case _:
                 if found := self._transfers.get(message.id):  # type: ignore[attr-defined]
                     self._act_on(*found, message)
@@ -218,9 +219,12 @@ class Session:
         self._allocations.request(call)
 
     def _on_connect(self, call: Call[messages.Connect]) -> None:
+        (address,) = read_addresses("address", [call.request.address])
+        seconds = checks.seconds("timeout", call.request.seconds)
+
         def connect() -> None:
             try:
-                call.reply(self._endpoint.connect(call.request.address, call.request.seconds))
+                call.reply(self._endpoint.connect(address, seconds))
             except TransferError as error:
                 call.fail(error)
 

@@ -86,7 +86,7 @@ class Channels:
     def _add_segments(self, more: actions.AddSegments) -> None:
         entry = self._open[more.channel]
         if more.channel.is_open and (job := entry.jobs.get(more.epoch)):
-            entry.channel.native.append(job, more.overlap, more.segments)
+            entry.channel.native.append(job, more.overlap, more.plan())
 
     def _stop_job(self, job: actions.StopJob) -> None:
         channel = self._open[job.channel].channel

@@ -90,7 +90,7 @@ class Endpoint(ABC):
     def reject(self, id: str, why: str, source: Sequence[str] = ()) -> None: ...
 
     def poll(self) -> None:  # noqa: B027
-        """End the transfers whose last step waits only for the control thread, on this thread."""
+        """Let the transfers end whose last step waits only for the GIL."""
 
     def poll_until(self, done: Callable[[], bool]) -> None:
         """Spin for a moment, where that is quicker than to sleep and be woken."""

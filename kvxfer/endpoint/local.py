@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -161,7 +160,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
 
     def poll(self) -> None:
         if self._order.events.pending and os.getpid() == self._pid:
-            self.reactor.if_free(self._read_events)
+            self.reactor.lend_gil(self._read_events)
 
     def connect(self, address: str, timeout: float) -> dict[str, Any]:
         deadline = time.monotonic() + timeout
@@ -300,20 +299,6 @@ class LocalEndpoint(Endpoint, Generic[M]):
             self._next_tick = deadline
             self.reactor.soon(self._tick)
 
-    def _read_events(self) -> None:
-        """On any thread, so what concerns a channel itself is left to the control thread."""
-        for event in self._order.events.take():
-            if (kind := event.kind) in _JOB_ENDS:
-                self._channels.job_ended(event.channel, event.epoch, kind is _Kind.MOVED)
-            elif kind is _Kind.PASSED:
-                self._order.passed(event.epoch)
-            elif kind is _Kind.FAILED:
-                self._crashed(RuntimeError(event.text))
-            elif threading.current_thread() is self.reactor.thread:
-                self._channel_failed(event)
-            else:
-                self.reactor.soon(self._channel_failed, event)
-
     def _crashed(self, cause: BaseException) -> None:
         log.error("a background thread failed", exc_info=cause)
         if not self._crash:
@@ -348,6 +333,17 @@ class LocalEndpoint(Endpoint, Generic[M]):
                 self._timer.cancel()
             delay = max(self._next_tick - now, _SHORTEST_TICK_SECONDS)
             self._timer = self.reactor.loop.call_later(delay, self.reactor.guarded, self._tick)
+
+    def _read_events(self) -> None:
+        for event in self._order.events.take():
+            if (kind := event.kind) in _JOB_ENDS:
+                self._channels.job_ended(event.channel, event.epoch, kind is _Kind.MOVED)
+            elif kind is _Kind.PASSED:
+                self._order.passed(event.epoch)
+            elif kind is _Kind.FAILED:
+                self._crashed(RuntimeError(event.text))
+            else:
+                self._channel_failed(event)
 
     def _channel_failed(self, event: _core.Event) -> None:
         for each in list(self._context.connections.values()):

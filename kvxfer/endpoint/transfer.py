@@ -130,9 +130,10 @@ class Transfer:
         on, and still holds its blocks.
         """
         limit = checks.patience(timeout)
-        if not self.done and limit > _SHORT_WAIT_SECONDS:
-            self._owner.poll_until(lambda: self.done)
-        if not self._completion.wait(limit):
+        completion = self._completion
+        if not completion.done and limit > _SHORT_WAIT_SECONDS:
+            self._owner.poll_until(lambda: completion.done)
+        if not completion.wait(limit):
             raise TimeoutError(f"transfer {self.id!r} has not ended after {limit:g} s")
         if self.error:
             raise copy(self.error)  # so that the stored one never holds a traceback and its frames

@@ -1,5 +1,7 @@
 """What the protocol asks its owner to do, in order. An answer comes back as a call of `Machine`."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from kvxfer.errors import TransferError
@@ -33,7 +35,8 @@ class AddSegments(Action):
     channel: ChannelState
     epoch: int
     overlap: int
-    segments: bytes
+    plan: Callable[[], bytes]
+    """Returns the segments. It runs after `StartJob`, so that a worker wakes meanwhile."""
 
 
 class StopJob(Action):

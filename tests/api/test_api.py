@@ -4,6 +4,8 @@ import asyncio
 import gc
 import os
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -235,3 +237,16 @@ def test_a_wildcard_is_never_advertised():
     assert advertised("127.0.0.1", 7, "front.example:9") == "front.example:9"
     with pytest.raises(ValueError, match="peers can reach"):
         advertised("0.0.0.0", 7, "0.0.0.0")
+
+
+def test_the_exit_calls_a_subclasss_own_close():
+    code = """
+import kvxfer
+class Logged(kvxfer.Sender):
+    def close(self):
+        print("healthy", self.healthy)
+        super().close()
+Logged(kvxfer.KVCache.allocate(kvxfer.CacheSpec(1, 1, 8, 4, "float16"), 1), "tcp")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("healthy True\n", "")

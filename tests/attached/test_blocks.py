@@ -82,6 +82,22 @@ def test_the_daemon_checks_too_and_drops_a_program_whose_books_are_wrong(pair, r
     assert (owner.cache.memory.array(0, "k")[blocks] == POISON).all()
 
 
+@pytest.mark.parametrize(("id", "source"), [("a", ["127.0.0.1"]), ("a" * 5000, [])])
+def test_a_reject_that_no_client_would_send_drops_only_its_program(pair, id, source):
+    faulty, (prefill, decode) = pair.attach("decode"), pair.attach_both()
+    faulty._endpoint.reject(id, "", source)
+    until(lambda: not faulty.healthy)
+    move(prefill, decode)
+
+
+@pytest.mark.parametrize(("address", "seconds"), [("127.0.0.1", 1.0), ("127.0.0.1:1", -1.0)])
+def test_a_connect_that_no_client_would_send_is_refused(pair, address, seconds):
+    prefill, decode = pair.attach_both()
+    with pytest.raises(kvxfer.TransferError, match=r"rejected.*(not an address|timeout)"):
+        prefill._endpoint.connect(address, seconds)
+    move(prefill, decode)
+
+
 def test_a_program_can_neither_take_nor_reject_anothers_transfer(pair):
     prefill, decode = pair.attach_both()
     other, id = pair.attach("decode"), new_id()

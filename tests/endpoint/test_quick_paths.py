@@ -1,7 +1,11 @@
 """What makes a transfer on one host quick must not change what it does."""
 
+import mmap
 import os
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -44,42 +48,36 @@ def test_polling_ends_deliver_and_go_back_to_sleep(transport):
         until(lambda: not any(end.run(is_polling) for end in ends))
 
 
-def block_the_control_thread(end):
-    """Without the lock, as when it waits for the GIL."""
-    blocked, end.unblock, end.called_on = threading.Event(), threading.Event(), []
-    end.transfers["a"].add_done_callback(
-        lambda _: end.called_on.append(threading.current_thread().name)
-    )
-    end.end._endpoint.reactor.loop.call_soon_threadsafe(lambda: (blocked.set(), end.unblock.wait()))
-    assert blocked.wait(PATIENCE)
-
-
-def sees_the_end(end, how):
-    return end.transfers["a"].done if how == "done" else bool(end.end.finished())
-
-
-def threads_called_back(end, unblock):
-    if unblock:
-        end.unblock.set()
-    return end.called_on
+def poll_and_keep_the_gil(end, how, polling):
+    """Returns the thread that ended the transfer."""
+    transfer, ended_on = end.transfers["a"], []
+    transfer.add_done_callback(lambda _: ended_on.append(threading.current_thread().name))
+    deadline = time.monotonic() + PATIENCE / 2
+    with polling.open("r+b") as file, mmap.mmap(file.fileno(), 1) as flag:
+        sys.setswitchinterval(PATIENCE)  # no other thread runs, unless this one lets it
+        flag[0] = 1
+        while not (transfer.done if how == "done" else end.end.finished()):
+            assert time.monotonic() < deadline
+    return until(lambda: ended_on)
 
 
 @pytest.mark.parametrize("how", ["done", "finished"])
-def test_a_caller_that_polls_needs_no_control_thread_and_runs_no_callback(how):
-    with Cluster(Path("shm")) as cluster:
+def test_a_caller_that_polls_lets_the_control_thread_end_the_transfer(tmp_path, how):
+    """The caller's own thread must not do it, as a signal could interrupt that."""
+    (polling := tmp_path / "polling").write_bytes(b"\0")
+    with Cluster(Path("shm")) as cluster, ThreadPoolExecutor() as threads:
         patient = {"network": Network(peer_timeout=PATIENCE)}
         sender, receiver = cluster.sender(SPEC, **patient), cluster.receiver(SPEC, **patient)
         sender.fill([3], 1)
-        receiver.expect("a", [5], 1)
-        sender.send("a", receiver.address, [3], 1)
+        receiver.expect("a", [5], 1, timeout=PATIENCE)
+        sender.send("a", receiver.address, [3], 1, timeout=PATIENCE)
         until(lambda: receiver.api("status")["transfers"][0]["state"] == "moving")
-        receiver.run(block_the_control_thread)
+        ended_on = threads.submit(receiver.run, poll_and_keep_the_gil, how, polling)
+        until(lambda: polling.read_bytes() == b"\1")
         sender.ready("a")
-        until(lambda: receiver.run(sees_the_end, how))
+        assert ended_on.result() == ["kvxfer-control"]
         assert (sender.outcome("a"), receiver.outcome("a")) == ("ok", "ok")
         assert receiver.holds_only(([5], 1))
-        assert receiver.run(threads_called_back, False) == []
-        assert until(lambda: receiver.run(threads_called_back, True)) == ["kvxfer-control"]
 
 
 def test_a_short_message_never_overtakes_a_long_one():

@@ -163,8 +163,8 @@ class Node:
                 self.connections[peer].close(error)
             case actions.StartJob(state, epoch, totals, slot, generation) if state.is_open:
                 self._channel(state).start(epoch, totals, slot, generation)
-            case actions.AddSegments(state, epoch, _, segments) if state.is_open:
-                self._channel(state).append(epoch, segments)
+            case actions.AddSegments(state, epoch, _, plan) if state.is_open:
+                self._channel(state).append(epoch, plan())
             case actions.StopJob(state, epoch) if state.is_open:
                 self._channel(state).cancel(epoch)
             case actions.Revoke(slot):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from functools import partial
 from typing import Generic, TypeVar
 
 from kvxfer.plan.segments import Tables, count_segments, moved_tokens, plan
@@ -145,7 +146,7 @@ class Handshake(ABC, Generic[S]):
             overlap = attempt.layout.overlaps[index]
             tokens = moved_tokens(overlap.dst, offer.tokens, attempt.skip, overlap.whole_blocks)
             tables = src[overlap.src.name] if src else None, dst[overlap.dst.name] if dst else None
-            segments = plan(overlap, tokens, *tables, attempt.planned, upto)
+            segments = partial(plan, overlap, tokens, *tables, attempt.planned, upto)
             self._act(AddSegments(channel, offer.epoch, index, segments))
         attempt.planned = upto
 

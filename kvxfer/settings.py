@@ -10,7 +10,7 @@ from kvxfer.util.fields import Settings, path, setting
 
 TRANSPORTS = ("auto", "rdma", "cuda-ipc", "shm", "tcp")
 MTUS = (256, 512, 1024, 2048, 4096)
-MAX_LANES = 32
+MAX_TCP_STREAMS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class Network(Settings):
         None,
         "The number of TCP data streams to each peer. By default it follows the number of cores.",
         low=1,
-        high=MAX_LANES,
+        high=MAX_TCP_STREAMS,
     )
     socket_dir: str = setting(
         tempfile.gettempdir,

@@ -33,7 +33,6 @@ from kvxfer.plan.tables import tables_to_wire
 from kvxfer.protocol.codec import encode
 from kvxfer.protocol.machine import too_many
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
-from kvxfer.transport.progress_table import view_table
 
 log = logging.getLogger("kvxfer")
 _PATIENCE_SECONDS = 10.0  # for an answer that the daemon gives at once
@@ -84,7 +83,7 @@ class AttachedEndpoint(Endpoint):
         self._owned, self._order = OwnedBlocks(pool), StreamOrder(memory.gpu)
         if self.sending:
             layers = pool.spec.held_layers
-            view = view_table(table[0], table[1], len(layers))
+            view = _core.view_table(table[0].map, table[1].map, len(layers))
             self._progress = Progress(view, range(*welcome.slots), layers, self._order)
         # Not on the control thread, where a callback could never hear the answer to its own call.
         self._callbacks = ThreadPoolExecutor(1, "kvxfer-callbacks")

@@ -9,6 +9,7 @@ from kvxfer.cache.memory import Memory
 from kvxfer.errors import TransferError
 from kvxfer.gpu.device import open_device
 from kvxfer.native import _core, _fake_verbs
+from kvxfer.native._core import Span
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import Table, count_segments, plan
 from kvxfer.protocol.choice import Mode
@@ -16,7 +17,7 @@ from kvxfer.settings import Network
 from kvxfer.transport import tuning
 from kvxfer.transport.base import Builder, Channel, Resources
 from kvxfer.transport.progress_table import ProgressTable
-from kvxfer.transport.rdma.nic_info import Span, merge_overlaps
+from kvxfer.transport.rdma.nic_info import merge_overlaps
 
 BOUNCE_KEY = 0
 

@@ -1,12 +1,11 @@
 """Which rank a process is, and the ports and device that follow from that."""
 
-import ctypes
 import os
 import re
 from dataclasses import dataclass
 
 from kvxfer.control.address import format_address, parse_address
-from kvxfer.errors import SetupError
+from kvxfer.gpu.driver import NoSuchGpu, is_installed
 
 
 @dataclass(frozen=True)
@@ -66,11 +65,7 @@ def may_use_gpu(device: str, transport: str) -> bool:
         raise ValueError(f"--device must be auto, cpu, gpu, cuda or cuda:N, not {device!r}")
     if device != "auto":
         return device != "cpu"
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return transport != "shm"
+    return transport != "shm" and is_installed()
 
 
 def pick_device(device: str, transport: str = "auto", local_rank: int = 0) -> str:
@@ -84,7 +79,7 @@ def pick_device(device: str, transport: str = "auto", local_rank: int = 0) -> st
         return "cpu"
     index = int(device.partition(":")[2] or local_rank % max(count, 1))
     if index >= count:
-        raise SetupError(f"--device {device}: torch {torch.__version__} finds {count} GPUs here")
+        raise NoSuchGpu(f"--device {device}: torch {torch.__version__} finds {count} GPUs here")
     torch.cuda.set_device(index)
     return f"cuda:{index}"
 

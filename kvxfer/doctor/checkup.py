@@ -9,21 +9,21 @@ from kvxfer.doctor.findings import Finding
 from kvxfer.settings import EndpointSettings
 
 
-def examine(link: EndpointSettings, to: str | None = None) -> Iterator[Finding]:
+def examine(settings: EndpointSettings, to: str | None = None) -> Iterator[Finding]:
     """Check this host for these settings, and then its path to the decode at `to`.
 
     Raises ValueError for a bad setting. It forks, so call it before any thread or CUDA starts.
     """
-    _refuse_bad_settings(link, to)
-    found, rdma = gpus.survey(link), nics.rdma_wanted(link)
-    on_gpu = list(gpus.check_gpus(found, link))
-    on_nics = [nics.check_pyverbs(rdma), *nics.check_ports(link, rdma)]
+    _refuse_bad_settings(settings, to)
+    found, rdma = gpus.survey(settings), nics.rdma_wanted(settings)
+    on_gpu = list(gpus.check_gpus(found, settings))
+    on_nics = [nics.check_pyverbs(rdma), *nics.check_ports(settings, rdma)]
     yield from on_gpu
     yield from on_nics
-    yield from nics.check_distances(link, found.bus_ids, rdma)
-    yield from gpus.check_gpudirect(found, link, rdma)
+    yield from nics.check_distances(settings, found.bus_ids, rdma)
+    yield from gpus.check_gpudirect(found, settings, rdma)
     yield memory.check_memlock(rdma)
-    yield (shared := memory.check_shared_memory(link))
+    yield (shared := memory.check_shared_memory(settings))
 
     device = "cpu" if found.chosen is None or found.nvrtc_error else f"cuda:{found.chosen}"
     obstacles = {
@@ -33,22 +33,22 @@ def examine(link: EndpointSettings, to: str | None = None) -> Iterator[Finding]:
         "tcp": "",
     }
     devices = {}
-    for transport in obstacles if link.transport == "auto" else [link.transport]:
+    for transport in obstacles if settings.transport == "auto" else [settings.transport]:
         if obstacles[transport]:
             yield Finding(f"write {transport}", "skip", obstacles[transport])
             continue
-        where = "cpu" if (transport, link.device) == ("shm", "auto") else device
-        yield writes.write_locally(link, transport, where)
+        where = "cpu" if (transport, settings.device) == ("shm", "auto") else device
+        yield writes.write_locally(settings, transport, where)
         devices[transport] = where
     if to:
-        yield from writes.write_to_decode(link, to, devices)
+        yield from writes.write_to_decode(settings, to, devices)
 
 
-def _refuse_bad_settings(link: EndpointSettings, to: str | None) -> None:
-    may_use_gpu(link.device, link.transport)
-    if (link.device, link.transport) == ("cpu", "cuda-ipc"):
+def _refuse_bad_settings(settings: EndpointSettings, to: str | None) -> None:
+    may_use_gpu(settings.device, settings.transport)
+    if (settings.device, settings.transport) == ("cpu", "cuda-ipc"):
         raise ValueError("--transport cuda-ipc needs a pool on a GPU, not --device cpu")
-    load_keys(link.secret_file)
+    load_keys(settings.secret_file)
     if to:
         read_hosts(to)
 

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from kvxfer.doctor.findings import Finding, lack
 from kvxfer.errors import SetupError
-from kvxfer.gpu.device import open_device
-from kvxfer.gpu.driver import attribute, call
+from kvxfer.gpu.device import COPY_KERNELS, open_device
+from kvxfer.gpu.driver import architecture, call
 from kvxfer.gpu.memory import DeviceMemory
 from kvxfer.gpu.nvrtc import CompileError, compile_cubin
 from kvxfer.settings import EndpointSettings
@@ -33,9 +32,9 @@ class Gpus:
     dmabuf_error: str = ""
 
 
-def survey(link: EndpointSettings) -> Gpus:
+def survey(settings: EndpointSettings) -> Gpus:
     """Ask in a child, as a process that has started CUDA cannot fork the test writes."""
-    wanted = None if _on_host(link) else int(link.device.partition(":")[2] or 0)
+    wanted = None if _on_host(settings) else int(settings.device.partition(":")[2] or 0)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         try:
             return child.submit(_survey, wanted).result()
@@ -43,8 +42,8 @@ def survey(link: EndpointSettings) -> Gpus:
             return Gpus(error="the process that asked the CUDA driver crashed")
 
 
-def _on_host(link: EndpointSettings) -> bool:
-    return link.device == "cpu" or (link.device, link.transport) == ("auto", "shm")
+def _on_host(settings: EndpointSettings) -> bool:
+    return settings.device == "cpu" or (settings.device, settings.transport) == ("auto", "shm")
 
 
 def _survey(wanted: int | None) -> Gpus:
@@ -62,7 +61,7 @@ def _survey(wanted: int | None) -> Gpus:
         if found.chosen is not None:
             open_device(found.chosen)
         elif wanted is not None:  # so that an image can be checked on a host with no GPU
-            compile_cubin(Path(__file__).parents[1] / "native" / "move.cu", 90)
+            compile_cubin(COPY_KERNELS, 90)
     except (CompileError, SetupError) as error:
         found.nvrtc_error = str(error)
     if found.chosen is not None:
@@ -76,18 +75,17 @@ def _survey(wanted: int | None) -> Gpus:
 
 def _describe(gpu: int) -> str:
     name = call("cuDeviceGetName", 256, gpu).partition(b"\0")[0].decode(errors="replace").strip()
-    major, minor = (attribute(gpu, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     size, cuda = call("cuDeviceTotalMem", gpu) / 2**30, call("cuDriverGetVersion")
     driver = f"driver for CUDA {cuda // 1000}.{cuda % 1000 // 10}"
-    return f"{name}, {size:.0f} GiB, sm_{major}{minor}, PCI {bus_id(gpu)}, {driver}"
+    return f"{name}, {size:.0f} GiB, sm_{architecture(gpu)}, PCI {bus_id(gpu)}, {driver}"
 
 
-def check_gpus(gpus: Gpus, link: EndpointSettings) -> Iterator[Finding]:
+def check_gpus(gpus: Gpus, settings: EndpointSettings) -> Iterator[Finding]:
     for number, description in enumerate(gpus.descriptions):
         yield Finding(f"gpu {number}", "ok", description)
     if gpus.error:
-        asked = link.device not in ("auto", "cpu") or link.transport == "cuda-ipc"
-        asked |= link.gpu_memory in ("dmabuf", "peermem")
+        asked = settings.device not in ("auto", "cpu") or settings.transport == "cuda-ipc"
+        asked |= settings.gpu_memory in ("dmabuf", "peermem")
         yield Finding(
             "gpu",
             lack(asked or bool(gpus.descriptions)),
@@ -95,7 +93,7 @@ def check_gpus(gpus: Gpus, link: EndpointSettings) -> Iterator[Finding]:
             "see that `nvidia-smi` lists the GPU with memory free, that CUDA_VISIBLE_DEVICES "
             "includes it, and that a container has `--gpus`; or use --device cpu",
         )
-    if _on_host(link):
+    if _on_host(settings):
         yield Finding("nvrtc", "skip", "no GPU is in use")
     elif gpus.nvrtc_error:
         fix = "install a CUDA build of torch, for a CUDA version no newer than the driver's"
@@ -105,22 +103,22 @@ def check_gpus(gpus: Gpus, link: EndpointSettings) -> Iterator[Finding]:
         yield Finding("nvrtc", "ok", f"compiles the copy kernels{loads}")
 
 
-def check_gpudirect(gpus: Gpus, link: EndpointSettings, rdma: bool) -> Iterator[Finding]:
+def check_gpudirect(gpus: Gpus, settings: EndpointSettings, rdma: bool) -> Iterator[Finding]:
     """One of the two ways is enough. `rdma` says whether the settings would use a NIC."""
     if gpus.chosen is None:
         yield from (Finding(name, "skip", "no GPU is in use") for name in ("dma-buf", "peermem"))
         return
     peermem = any((ports.SYSFS / path).exists() for path in _PEERMEM)
-    missed = rdma and link.gpu_memory == "auto" and bool(gpus.dmabuf_error) and not peermem
+    missed = rdma and settings.gpu_memory == "auto" and bool(gpus.dmabuf_error) and not peermem
     yield Finding(
         "dma-buf",
-        lack(link.gpu_memory == "dmabuf", missed) if gpus.dmabuf_error else "ok",
+        lack(settings.gpu_memory == "dmabuf", missed) if gpus.dmabuf_error else "ok",
         gpus.dmabuf_error or f"cuda:{gpus.chosen} exports its memory",
         "use NVIDIA's open kernel modules, on Linux 5.12 or later",
     )
     yield Finding(
         "peermem",
-        "ok" if peermem else lack(link.gpu_memory == "peermem", missed),
+        "ok" if peermem else lack(settings.gpu_memory == "peermem", missed),
         f"nvidia-peermem is {'loaded' if peermem else 'not loaded'}",
         "run `modprobe nvidia-peermem` on the host",
     )

@@ -40,8 +40,8 @@ def _may_lock_anything() -> bool:
     return False
 
 
-def check_shared_memory(link: EndpointSettings) -> Finding:
-    name, folder = "shared memory", link.network().socket_dir
+def check_shared_memory(settings: EndpointSettings) -> Finding:
+    name, folder = "shared memory", settings.network().socket_dir
     try:
         with closing(SharedMemory("doctor", 2**20)) as memory:
             os.close(memory.read_only_fd())
@@ -51,8 +51,8 @@ def check_shared_memory(link: EndpointSettings) -> Finding:
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        status = lack(link.transport in ("auto", "shm", "cuda-ipc"))
-        fix = "give --socket-dir a writable folder, which the ends on this host share"
+        status = lack(settings.transport in ("auto", "shm", "cuda-ipc"))
+        fix = "give --socket-dir a writable folder, which the endpoints on this host share"
         return Finding(name, status, f"cannot write to {folder}: {error.strerror}", fix)
     free = available_bytes() / 2**30
-    return Finding(name, "ok", f"{free:.1f} GiB available; ends meet in {folder}")
+    return Finding(name, "ok", f"{free:.1f} GiB available; endpoints meet in {folder}")

@@ -3,42 +3,39 @@
 from collections.abc import Iterator, Sequence
 
 from kvxfer.doctor.findings import Finding, lack
-from kvxfer.errors import SetupError
 from kvxfer.settings import EndpointSettings
-from kvxfer.transport.rdma.library import pyverbs
+from kvxfer.transport.rdma.library import Missing, pyverbs
 from kvxfer.transport.rdma.ports import DISTANCES, choose_ports, list_ports
 
 
-def rdma_wanted(link: EndpointSettings) -> bool:
+def rdma_wanted(settings: EndpointSettings) -> bool:
     """Whether RDMA must work: it was asked for, or `auto` has an active port to try."""
-    if link.transport != "auto":
-        return link.transport == "rdma"
-    return bool(link.network().nics) or any(port.active for port in list_ports())
+    if settings.transport != "auto":
+        return settings.transport == "rdma"
+    return bool(settings.network().nics) or any(port.active for port in list_ports())
 
 
 def check_pyverbs(wanted: bool) -> Finding:
     try:
         return Finding("pyverbs", "ok", f"loads from {pyverbs().folder}")
-    except SetupError as error:
-        what, _, fix = str(error).rpartition(": ")
-        return Finding("pyverbs", lack(wanted), what, fix)
+    except Missing as error:
+        return Finding("pyverbs", lack(wanted), error.what, error.fix)
 
 
-def check_ports(link: EndpointSettings, wanted: bool) -> Iterator[Finding]:
+def check_ports(settings: EndpointSettings, wanted: bool) -> Iterator[Finding]:
     """A bad port fails only if it was named, or if no other can do the work."""
-    ports, names = list_ports(), link.network().nics
+    ports, names = list_ports(), settings.network().nics
     try:
         candidates = choose_ports(names, None)
-    except SetupError as error:
-        what, _, fix = str(error).partition(". ")
-        status = lack(wanted, bool(ports) and link.transport == "auto")
-        yield Finding("nics", status, what, fix[:1].lower() + fix[1:] or "correct --nics")
+    except Missing as error:
+        status = lack(wanted, bool(ports) and settings.transport == "auto")
+        yield Finding("nics", status, error.what, error.fix or "correct --nics")
         candidates = []
-    spare = not names and any(port.active and port.gids(link.gid_index) for port in candidates)
+    spare = not names and any(port.active and port.gids(settings.gid_index) for port in candidates)
     for port in ports:
         matters = wanted and port in candidates
-        gids = port.gids(link.gid_index)
-        facts = (port.state, port.rate, port.link_layer, port.describe_gid(link.gid_index))
+        gids = port.gids(settings.gid_index)
+        facts = (port.state, port.rate, port.link_layer, port.describe_gid(settings.gid_index))
         if not port.active:
             status = lack(matters and not spare)
             fix = "check its cable, and that its interface is up or a subnet manager runs"
@@ -52,13 +49,13 @@ def check_ports(link: EndpointSettings, wanted: bool) -> Iterator[Finding]:
 
 
 def check_distances(
-    link: EndpointSettings, bus_ids: Sequence[str], wanted: bool
+    settings: EndpointSettings, bus_ids: Sequence[str], wanted: bool
 ) -> Iterator[Finding]:
     """Name the NICs that a pool on each GPU would use."""
     for gpu, bus_id in enumerate(bus_ids):
         try:
-            ports = choose_ports(link.network().nics, bus_id)
-        except SetupError:
+            ports = choose_ports(settings.network().nics, bus_id)
+        except Missing:
             return  # `check_ports` has said why
         distances = {port.name: port.distance(bus_id) for port in ports if port.active}
         far = max(distances.values()) == len(DISTANCES) - 1

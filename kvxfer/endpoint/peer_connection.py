@@ -98,6 +98,9 @@ class PeerConnection(Handler):
             self._context.reactor.stay_awake()
 
     def lost(self, error: TransferError) -> None:
+        for negotiation in self._negotiations.values():
+            if negotiation.verdict and error.reason == "transport":
+                self.connection.error = error = negotiation.verdict
         if self._counted:
             self._context.meter.peers.dec()
             level = logging.DEBUG if error.reason == "closed" else logging.WARNING

@@ -25,7 +25,7 @@ class StreamOrder:
     def mark(self) -> int:
         """Return 0 if the current stream is idle. Otherwise a PASSED event will name the mark."""
         mark = next(self._marks)
-        return 0 if self.watcher.gate(self.current(), mark) else mark
+        return 0 if self.watcher.mark(self.current(), mark) else mark
 
     def passed(self, mark: int) -> None:
         if work := self.waiting.pop(mark, None):

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
-from kvxfer.gpu.driver import attribute, call, context, on_device
+from kvxfer.gpu.driver import architecture, attribute, call, context, on_device
 from kvxfer.gpu.nvrtc import compile_cubin
 from kvxfer.native import _core
 
+COPY_KERNELS = Path(__file__).parents[1] / "native" / "move.cu"
 _ORDERED_FOR_OWNER = 100  # CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
 
 
 @cache
 def _kernels(gpu: int) -> tuple[int, int]:
-    major, minor = (attribute(gpu, f"COMPUTE_CAPABILITY_{which}") for which in ("MAJOR", "MINOR"))
-    cubin = compile_cubin(Path(__file__).parents[1] / "native" / "move.cu", 10 * major + minor)
+    cubin = compile_cubin(COPY_KERNELS, architecture(gpu))
     with on_device(gpu):
         module = call("cuModuleLoadData", cubin)
         move, checksum = (call("cuModuleGetFunction", module, n) for n in (b"move", b"checksum"))
@@ -37,7 +37,7 @@ def stream_getter(gpu: int | None) -> Callable[[], int]:
     def current() -> int:
         # Work that torch did not queue is taken to be on the default stream.
         torch = sys.modules.get("torch")
-        return torch._C._cuda_getCurrentRawStream(gpu) if torch else 0
+        return torch._C._cuda_getCurrentRawStream(gpu) if torch else 0  # noqa: SLF001
 
     raw = getattr(getattr(sys.modules.get("torch"), "_C", None), "_cuda_getCurrentRawStream", None)
     return partial(raw, gpu) if raw else current

@@ -1,11 +1,49 @@
-"""Calls into the CUDA driver."""
+"""Calls into the CUDA driver. No other Python opens it."""
 
+import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from kvxfer.errors import SetupError
+
+_MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9  # CUpointer_attribute
+_DEVICE_MEMORY = 2  # CUmemorytype
+_LIBRARY = "libcuda.so.1"
+
+
+class NoSuchGpu(SetupError):
+    """torch does not find the GPU that was named."""
+
+
+def is_installed() -> bool:
+    """Whether the driver loads. This does not start CUDA, so forking stays safe."""
+    try:
+        return bool(ctypes.CDLL(_LIBRARY))
+    except OSError:
+        return False
+
+
+def gpu_at(address: int) -> int | None:
+    """Return the GPU whose memory this is, or None. This does not start CUDA either."""
+    try:
+        cuda = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
+    except OSError:  # a process that has not loaded the driver has no GPU memory
+        return None
+    kind, gpu = ctypes.c_uint(), ctypes.c_int()
+    asked = (ctypes.c_int * 2)(_MEMORY_TYPE, _DEVICE_ORDINAL)
+    answers = (ctypes.c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(gpu))
+    # Unlike the call for one attribute, this needs no current context, and takes any address.
+    failed = cuda.cuPointerGetAttributes(2, asked, answers, ctypes.c_uint64(address))
+    return gpu.value if not failed and kind.value == _DEVICE_MEMORY else None
+
+
+@cache
+def entry_point(name: str) -> int:
+    """Return the address of a driver function, for native code to call."""
+    return ctypes.cast(ctypes.CDLL(_LIBRARY)[name], ctypes.c_void_p).value or 0
 
 
 @cache
@@ -35,6 +73,12 @@ def attribute(gpu: int, name: str) -> int:
     """Return a device's attribute, named without `CU_DEVICE_ATTRIBUTE_`."""
     which = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call("cuDeviceGetAttribute", which, gpu))
+
+
+def architecture(gpu: int) -> int:
+    """Return a device's compute capability as one number: 90 for an H100."""
+    major, minor = (attribute(gpu, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return 10 * major + minor
 
 
 @cache

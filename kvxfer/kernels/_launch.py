@@ -1,17 +1,17 @@
 """Load the CUDA kernels and launch them on torch's current stream."""
 
-import contextlib
 import ctypes
 import functools
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvxfer.gpu.driver import call, context, driver, entry_point, on_device
 from kvxfer.gpu.nvrtc import compile_cubin
 from kvxfer.kernels._launcher import Launch
 from kvxfer.kernels._operator import Run
@@ -83,11 +83,9 @@ def prepare(
     call and a byte offset; then the call's floats; then `constants`.
     """
     function = _load(device, name, defines, shared_bytes).function
-    context, early_start = int(_primary_context(device.index)), describe(device).arch >= 90
+    primary, early_start = int(context(device.index)), describe(device).arch >= 90
     geometry = blocks, threads, shared_bytes
-    return Launch(
-        _entry_points(), context, function, *geometry, early_start, addresses, constants
-    ).run
+    return Launch(entry_point, primary, function, *geometry, early_start, addresses, constants).run
 
 
 def in_order(tensors: int) -> list[tuple[int, int]]:
@@ -100,14 +98,14 @@ def read_counters(device: torch.device, reset: bool) -> int:
     index = torch.cuda.current_device() if device.index is None else device.index
     torch.cuda.synchronize(index)
     total, count = 0, ctypes.c_uint64()
-    with _lock, _context(index):
+    with _lock, on_device(index):
         for (loaded_on, *_), kernel in _kernels.items():
             if loaded_on == index:
-                _call("cuMemcpyDtoH", ctypes.addressof(count), kernel.counter, 8)
+                call("cuMemcpyDtoH", ctypes.addressof(count), kernel.counter, 8)
                 total += count.value
                 if reset and count.value:
-                    _call("cuMemsetD8", kernel.counter, 0, 8)
-        _call("cuCtxSynchronize")
+                    call("cuMemsetD8", kernel.counter, 0, 8)
+        call("cuCtxSynchronize")
     return total
 
 
@@ -118,46 +116,12 @@ def _load(
     with _lock:
         if key not in _kernels:
             cubin = compile_cubin(SOURCES / f"{name}.cu", describe(device).arch, defines)
-            with _context(device.index):
-                (module,) = _call("cuModuleLoadData", cubin)
-                (function,) = _call("cuModuleGetFunction", module, name.encode())
-                counter, _ = _call("cuModuleGetGlobal", module, b"out_of_range")
-                attributes = _driver().CUfunction_attribute
+            with on_device(device.index):
+                module = call("cuModuleLoadData", cubin)
+                function = call("cuModuleGetFunction", module, name.encode())
+                counter, _ = call("cuModuleGetGlobal", module, b"out_of_range")
+                attributes = driver().CUfunction_attribute
                 limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _call("cuFuncSetAttribute", function, limit, shared_bytes)
+                call("cuFuncSetAttribute", function, limit, shared_bytes)
             _kernels[key] = _Kernel(int(function), counter)
         return _kernels[key]
-
-
-@contextlib.contextmanager
-def _context(index: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent", _primary_context(index))
-    try:
-        yield
-    finally:
-        _call("cuCtxPopCurrent")
-
-
-@functools.cache
-def _primary_context(index: int) -> Any:
-    return _call("cuDevicePrimaryCtxRetain", *_call("cuDeviceGet", index))[0]
-
-
-@functools.cache
-def _entry_points() -> list[int]:
-    library = ctypes.CDLL("libcuda.so.1")
-    names = "cuLaunchKernelEx", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
-    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
-
-
-def _driver() -> Any:
-    from cuda.bindings import driver
-
-    return driver
-
-
-def _call(function: str, *args: object) -> list[Any]:
-    status, *results = getattr(_driver(), function)(*args)
-    if status:
-        raise RuntimeError(f"{function} failed: {status.name}")
-    return list(results)

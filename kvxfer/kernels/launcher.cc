@@ -1,12 +1,10 @@
 // The part of a kernel call that is too slow in Python: reading tensors, and filling in a launch.
 // Tensors are read through DLPack's C exchange API, so this needs neither torch nor CUDA to build.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
@@ -88,18 +86,23 @@ class Launch {
  public:
   using Address = std::pair<size_t, int64_t>;  // which tensor, and how many bytes into it
 
-  Launch(std::array<uintptr_t, 4> driver, uintptr_t context, uintptr_t function, uint32_t blocks,
+  // `entry_point` returns the address of the driver's function of a given name.
+  Launch(nb::callable entry_point, uintptr_t context, uintptr_t function, uint32_t blocks,
          uint32_t threads, uint32_t shared_bytes, bool early_start, std::vector<Address> addresses,
          std::vector<int64_t> constants)
-      : launch_(reinterpret_cast<decltype(launch_)>(driver[0])),
-        get_context_(reinterpret_cast<decltype(get_context_)>(driver[1])),
-        push_context_(reinterpret_cast<decltype(push_context_)>(driver[2])),
-        pop_context_(reinterpret_cast<decltype(pop_context_)>(driver[3])),
-        context_(context),
+      : context_(context),
         function_(function),
         config_{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, nullptr, &kEarlyStart, early_start},
         addresses_(std::move(addresses)),
-        constants_(std::move(constants)) {}
+        constants_(std::move(constants)) {
+    const auto find = [&](auto*& pointer, const char* name) {
+      pointer = reinterpret_cast<decltype(+pointer)>(nb::cast<uintptr_t>(entry_point(name)));
+    };
+    find(launch_, "cuLaunchKernelEx");
+    find(get_context_, "cuCtxGetCurrent");
+    find(push_context_, "cuCtxPushCurrent_v2");
+    find(pop_context_, "cuCtxPopCurrent_v2");
+  }
 
   void run(nb::tuple tensors, nb::tuple floats) const {
     if (addresses_.size() + floats.size() + constants_.size() > kMaxParams) {
@@ -162,9 +165,9 @@ NB_MODULE(_launcher, m) {
         "Encode shapes, strides, dtypes, devices, and the alignment of `tensors[data_from:]`.\n\n"
         "None if one is no dense tensor of up to five axes.");
   nb::class_<Launch>(m, "Launch")
-      .def(nb::init<std::array<uintptr_t, 4>, uintptr_t, uintptr_t, uint32_t, uint32_t, uint32_t,
+      .def(nb::init<nb::callable, uintptr_t, uintptr_t, uint32_t, uint32_t, uint32_t,
                     bool, std::vector<Launch::Address>, std::vector<int64_t>>(),
-           "driver"_a, "context"_a, "function"_a, "blocks"_a, "threads"_a, "shared_bytes"_a,
+           "entry_point"_a, "context"_a, "function"_a, "blocks"_a, "threads"_a, "shared_bytes"_a,
            "early_start"_a, "addresses"_a, "constants"_a)
       .def("run", &Launch::run,
            nb::sig("def run(self, tensors: tuple[object, ...], floats: tuple[float, ...], /) -> None"),

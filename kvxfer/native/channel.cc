@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 namespace kvxfer {
@@ -24,34 +25,38 @@ void count_fragments(const Shape shape, const Segment* segments, u32 count, Mode
   }
 }
 
+bool same_shape(const Plane& a, const Plane& b) {
+  static_assert(std::has_unique_object_representations_v<Shape>);
+  return !std::memcmp(&a.shape, &b.shape, sizeof(Shape));
+}
+
 }  // namespace
 
-Channel::Channel(u64 id, LayoutMap layout, Tuning tuning, bool sending, bool checksum, bool copy_at_end,
-                 const ProgressTable* table, u32 doorbell, std::shared_ptr<Device> device,
-                 std::shared_ptr<EventQueue> events)
+Channel::Channel(u64 id, std::vector<Layer> layers, bool both_sides, Tuning tuning, bool sending,
+                 bool checksum, bool copy_at_end, const ProgressTable* table, u32 doorbell,
+                 std::shared_ptr<Device> device, std::shared_ptr<EventQueue> events)
     : id_(id),
-      layout_(std::move(layout)),
+      layers_(std::move(layers)),
       tuning_(tuning),
+      both_sides_(both_sides),
       sending_(sending),
       checksum_(checksum),
-copy_at_end_(copy_at_end),
+      copy_at_end_(copy_at_end),
       table_(table ? table->shared_from_this() : nullptr),
       mapping_(table ? table->mapping() : nullptr),
       doorbell_(table ? &table->doorbell(doorbell) : &own_doorbell_),
       device_(std::move(device)),
       events_(std::move(events)) {
   const Layer* last = nullptr;
-  for (Layer& layer : layout_.layers) {
+  for (Layer& layer : layers_) {
     if (layer.planes.empty() || layer.planes.size() > kMaxParts ||
         (table && (!mapping_ || layer.watermark >= table->num_layers()))) {
       throw std::invalid_argument("the layout map does not fit the progress table");
     }
-    for (const Plane& plane : layer.planes)
-      layer.row_bytes += layout_.shapes.at(plane.shape).row_bytes();
-    layer.like_last =
-        last && last->overlap == layer.overlap &&
-        std::equal(layer.planes.begin(), layer.planes.end(), last->planes.begin(),
-                   last->planes.end(), [](auto a, auto b) { return a.shape == b.shape; });
+    for (const Plane& plane : layer.planes) layer.row_bytes += plane.shape.row_bytes();
+    layer.like_last = last && last->overlap == layer.overlap &&
+                      std::equal(layer.planes.begin(), layer.planes.end(), last->planes.begin(),
+                                 last->planes.end(), same_shape);
     last = &layer;
   }
 }
@@ -62,7 +67,7 @@ void Channel::add(std::unique_ptr<Worker> owned) {
   Worker* worker = workers_.emplace_back(std::move(owned)).get();
   several_workers_ = workers_.size() > 1;
   threads_.emplace_back([this, worker] {
-    pthread_setname_np(pthread_self(), "kvxfer-lane");
+    pthread_setname_np(pthread_self(), "kvxfer-worker");
     try {
       Device::Scope scope(device_.get());
       Copier copier(device_.get());
@@ -113,9 +118,9 @@ std::shared_ptr<Job> Channel::start(u64 epoch, const std::vector<u32>& totals, u
     table.fragments_before.reset(new u64[total + 1]);
     table.fragments_before[0] = 0;
   }
-  job->layers.resize(layout_.layers.size());
-  for (u32 i = 0; i < layout_.layers.size(); ++i) {
-    const u32 total = totals.at(layout_.layers[i].overlap);
+  job->layers.resize(layers_.size());
+  for (u32 i = 0; i < layers_.size(); ++i) {
+    const u32 total = totals.at(layers_[i].overlap);
     job->layers[i].wanted = total && (only < 0 || u32(only) == i);
     job->remaining += job->layers[i].wanted ? total : 0;
   }
@@ -132,15 +137,15 @@ void Channel::append(Job& job, u32 overlap, const Segment* segments, u32 count) 
   Table& table = job.tables.at(overlap);
   if (count > table.total - table.known) throw std::invalid_argument("more segments than planned");
   if (!count) return;
-  const Layer& layer = *std::find_if(layout_.layers.begin(), layout_.layers.end(),
+  const Layer& layer = *std::find_if(layers_.begin(), layers_.end(),
                                      [&](const Layer& each) { return each.overlap == overlap; });
   std::copy_n(segments, count, &table.segments[table.known]);
   u64* const fragments = &table.fragments_before[table.known];
   std::fill_n(fragments + 1, count, 0);
   // Only the sides that this endpoint addresses can split a fragment.
-  const Mode view = layout_.both_sides ? kDirect : sending_ ? kPack : kUnpack;
+  const Mode view = both_sides_ ? kDirect : sending_ ? kPack : kUnpack;
   for (const Plane& plane : layer.planes) {
-    count_fragments(layout_.shapes[plane.shape], segments, count, view, fragments + 1);
+    count_fragments(plane.shape, segments, count, view, fragments + 1);
   }
   std::partial_sum(fragments, fragments + count + 1, fragments);
   const u64 bytes = (segments[count - 1].position + segments[count - 1].rows) * layer.row_bytes;
@@ -150,8 +155,7 @@ void Channel::append(Job& job, u32 overlap, const Segment* segments, u32 count) 
     table.packed = bytes / fragments[count] < tuning_.pack_below;
     job.exhausted = false;
   }
-  const bool small =
-      job.tables.size() == 1 && bytes * layout_.layers.size() <= tuning_.inline_bytes;
+  const bool small = job.tables.size() == 1 && bytes * layers_.size() <= tuning_.inline_bytes;
   if (table_ && !(small && copy_inline(job))) doorbell_->ring();
 }
 
@@ -175,14 +179,17 @@ bool Channel::cancel(u64 epoch) {
   Job& job = **found->second;
   job.cancelled = true;
   if (job.in_flight) return false;
-  jobs_.erase(found->second);
-  by_epoch_.erase(found);
-  busy_ = !jobs_.empty();
+  forget(epoch);
   return true;
 }
 
+void Channel::forget(u64 epoch) {
+  jobs_.erase(by_epoch_.extract(epoch).mapped());
+  busy_ = !jobs_.empty();
+}
+
 u32 Channel::available(const Job& job, u32 index) const {
-  const Layer& layer = layout_.layers[index];
+  const Layer& layer = layers_[index];
   const Table& table = job.tables[layer.overlap];
   if (!job.layers[index].wanted || !table.known) return 0;
   const u32 watermark = job.slot->watermarks()[layer.watermark].load();
@@ -199,13 +206,13 @@ bool Channel::find_slice(const std::shared_ptr<Job>& job, Slice& slice) {
   if (job->cancelled || (job->exhausted && job->publications == publications)) return false;
   job->publications = publications;
   job->exhausted = true;
-  const u32 count = layout_.layers.size();
+  const u32 count = layers_.size();
   for (u32 i = 0; copy_at_end_ && i < count; ++i) {
-    if (job->layers[i].wanted && available(*job, i) < job->tables[layout_.layers[i].overlap].total)
+    if (job->layers[i].wanted && available(*job, i) < job->tables[layers_[i].overlap].total)
       return false;
   }
   for (u32 first = 0; first < count; ++first) {
-    const Table& table = job->tables[layout_.layers[first].overlap];
+    const Table& table = job->tables[layers_[first].overlap];
     const u32 begin = job->layers[first].taken;
     const u32 ready = begin == table.total ? 0 : available(*job, first);
     if (begin >= ready) continue;
@@ -213,20 +220,19 @@ bool Channel::find_slice(const std::shared_ptr<Job>& job, Slice& slice) {
     const u64 limit = table.packed ? tuning_.packed_bytes : tuning_.direct_bytes;
     const Segment* const segments = table.segments.get();
     const auto bytes_to = [&](const Segment& last) -> u64 {
-      return (last.position + last.rows - segments[begin].position) *
-             layout_.layers[first].row_bytes;
+      return (last.position + last.rows - segments[begin].position) * layers_[first].row_bytes;
     };
     u32 end = ready;
     if (const u64 all = bytes_to(segments[ready - 1]); all > limit) {
-      // Equal shares, so that no sliver is left over.
-      const u64 share = std::min(limit, all / (all / limit + 1) + bytes_to(segments[begin]));
+      // Equal parts, so that no sliver is left over.
+      const u64 part = std::min(limit, all / (all / limit + 1) + bytes_to(segments[begin]));
       end = std::partition_point(segments + begin + 1, segments + ready,
-                                 [&](const Segment& last) { return bytes_to(last) <= share; }) -
+                                 [&](const Segment& last) { return bytes_to(last) <= part; }) -
             segments;
     }
     const u64 bytes = bytes_to(segments[end - 1]);
     u32 last = first + 1;
-    while (end == ready && last < count && layout_.layers[last].like_last &&
+    while (end == ready && last < count && layers_[last].like_last &&
            (last - first + 1) * bytes <= limit && job->layers[last].taken == begin &&
            available(*job, last) >= end) {
       ++last;
@@ -279,8 +285,8 @@ std::optional<Slice> Channel::claim(const Frame& frame) {
 
   const u64 last = u64(frame.first_layer) + frame.layers,
             end = u64(frame.first_segment) + frame.segments;
-  require(frame.layers && last <= layout_.layers.size(), "for layers that we do not share");
-  const Layer& layer = layout_.layers[frame.first_layer];
+  require(frame.layers && last <= layers_.size(), "for layers that we do not share");
+  const Layer& layer = layers_[frame.first_layer];
   const Table& table = job->tables[layer.overlap];
   require(frame.segments && end <= table.known, "beyond the granted blocks");
   const Segment& tail = table.segments[end - 1];
@@ -288,7 +294,7 @@ std::optional<Slice> Channel::claim(const Frame& frame) {
   require(frame.bytes == rows * layer.row_bytes * frame.layers, "of the wrong length");
   for (u32 i = frame.first_layer; i < last; ++i) {
     Progress& progress = job->layers[i];
-    require(progress.wanted && (i == frame.first_layer || layout_.layers[i].like_last),
+    require(progress.wanted && (i == frame.first_layer || layers_[i].like_last),
             "for layers that were not granted together");
     // Workers overtake each other, so ranges ahead of `taken` wait in `early`.
     auto next = job->early.lower_bound({i, u32(end)});
@@ -315,10 +321,10 @@ Slice Channel::hand_out(const std::shared_ptr<Job>& job, Frame frame) {
     i64& started = job->layers[frame.first_layer + i].started_ns;
     if (!started) started = now;
   }
-  const Table& table = job->tables[layout_.layers[frame.first_layer].overlap];
+  const Table& table = job->tables[layers_[frame.first_layer].overlap];
   const u64* const fragments = &table.fragments_before[frame.first_segment];
   return {job,
-          &layout_,
+          &layers_[frame.first_layer],
           frame,
           &table.segments[frame.first_segment],
           (fragments[frame.segments] - fragments[0]) * frame.layers,
@@ -354,10 +360,7 @@ void Channel::release(Job& job, std::unique_lock<std::mutex>& lock) {
   const bool revoked = job.slot && job.slot->generation.load() != job.generation;
   if (job.remaining && !job.cancelled && !revoked) return;
   const EventKind kind = job.cancelled ? kStopped : revoked ? kRevoked : kMoved;
-  const auto found = by_epoch_.find(job.epoch);
-  jobs_.erase(found->second);  // the slice keeps the job alive
-  by_epoch_.erase(found);
-  busy_ = !jobs_.empty();
+  forget(job.epoch);  // the slice keeps the job alive
   lock.unlock();
   events_->post(kind, id_, job.epoch);
 }

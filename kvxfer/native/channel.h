@@ -1,4 +1,4 @@
-// One end of the data path between a sender and a receiver: its jobs, and the workers that move
+// One side of the data path between a sender and a receiver: its jobs, and the workers that move
 // them.
 #pragma once
 
@@ -36,15 +36,16 @@ class Worker {
 class Channel {
  public:
   // With a progress table, workers `take` slices as it publishes them; without, they `claim` the
-  // peer's frames.
-  Channel(u64 id, LayoutMap layout, Tuning tuning, bool sending, bool checksum, bool copy_at_end,
-          const ProgressTable* table, u32 doorbell, std::shared_ptr<Device> device,
-          std::shared_ptr<EventQueue> events);
+  // peer's frames. With `both_sides`, the layers' planes have the peer's addresses too.
+  Channel(u64 id, std::vector<Layer> layers, bool both_sides, Tuning tuning, bool sending,
+          bool checksum, bool copy_at_end, const ProgressTable* table, u32 doorbell,
+          std::shared_ptr<Device> device, std::shared_ptr<EventQueue> events);
   ~Channel() { stop(); }
 
   // For Python.
   void add(std::unique_ptr<Worker> worker);
-  // `totals` has each overlap's number of segments; `layer` is a layout map index, or -1 for all.
+  // `totals` has each overlap's number of segments; `layer` is an index into `layers`, or -1 for
+  // all.
   std::shared_ptr<Job> start(u64 epoch, const std::vector<u32>& totals, u32 slot, u64 generation,
                              int layer);
   void append(Job& job, u32 overlap, const Segment* segments, u32 count);
@@ -67,7 +68,7 @@ class Channel {
   // Checks a peer's frame, and throws kViolated unless it names bytes that are granted and have not
   // come yet. Empty if the job has ended: the frame's bytes, at most a slice's, are to be dropped.
   std::optional<Slice> claim(const Frame& frame);
-  // Each slice ends in one of these, once this end touches its part of the pool no more.
+  // Each slice ends in one of these, once this endpoint touches its part of the pool no more.
   void finish(Slice& slice, Worker& worker, Copier& copier);
   void abandon(Slice& slice);  // only for a cancelled job
 
@@ -77,11 +78,12 @@ class Channel {
   u32 available(const Job& job, u32 layer) const;
   Slice hand_out(const std::shared_ptr<Job>& job, Frame frame);
   void release(Job& job, std::unique_lock<std::mutex>& lock);
+  void forget(u64 epoch);
 
   const u64 id_;
-  LayoutMap layout_;
+  std::vector<Layer> layers_;
   const Tuning tuning_;
-  const bool sending_, checksum_;
+  const bool both_sides_, sending_, checksum_;
   const bool copy_at_end_;  // move nothing of a job until all of it is published
   std::shared_ptr<const ProgressTable> table_;
   std::shared_ptr<void> mapping_;  // the table's, which workers need even if it is closed

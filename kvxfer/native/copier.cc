@@ -136,7 +136,7 @@ template <typename Run>
 void Copier::for_each_launch(const Slice& slice, Mode mode, u64 dense, Run&& run) {
   Launch launch;
   launch.mode = mode;
-  launch.parts = slice.layer(0).planes.size();
+  launch.parts = slice.layers[0].planes.size();
   bases_.clear();
   for_each_plane(slice, mode, dense, [&](u32, u32 part, const Shape& shape, u64 src, u64 dst) {
     launch.shapes[part] = shape;

@@ -9,6 +9,7 @@
 
 #include <atomic>
 #include <climits>
+#include <memory>
 
 #include "strided_copy.h"
 
@@ -29,6 +30,12 @@ inline void relax() {
   asm volatile("yield");
 #endif
 }
+
+// Memory that Python has mapped. It stays mapped as long as anything shares `data`.
+struct SharedBytes {
+  std::shared_ptr<char> data;
+  size_t size;
+};
 
 // Read `count()`, look for work, then `wait` with that count: no ring in between is lost.
 class alignas(64) Doorbell {

@@ -23,7 +23,7 @@ enum EventKind : int {
   kBroken,    // a worker lost its peer
   kViolated,  // the peer broke the protocol
   kFailed,    // our own device or thread failed
-  kPassed,    // a stream has reached a gate
+  kPassed,    // a stream has reached a mark
 };
 
 // Ends a worker. Any other exception is reported as kFailed.
@@ -35,7 +35,7 @@ struct WorkerError : std::runtime_error {
 struct Event {
   EventKind kind;
   u64 channel;
-  u64 epoch;  // the job's; for kPassed, the token that `StreamWatcher::gate` was given
+  u64 epoch;  // the job's; for kPassed, the token that `StreamWatcher::mark` was given
   std::string text;
 };
 

@@ -10,10 +10,10 @@
 
 namespace kvxfer {
 
-// One part of one layer. An address is 0 on a side that this end cannot reach.
+// One part of one layer. An address is 0 on a side that this endpoint cannot reach.
 struct Plane {
   u64 src, dst;
-  u32 shape;
+  Shape shape;
 };
 
 struct Layer {
@@ -24,18 +24,11 @@ struct Layer {
   bool like_last = false;  // of the same overlap and shapes as the layer before it
 };
 
-// The layers that two ends share. Fixed for a channel's life.
-struct LayoutMap {
-  std::vector<Shape> shapes;
-  std::vector<Layer> layers;
-  bool both_sides;  // the planes have the peer's addresses too
-};
-
 // An overlap's segments. Those below `known` never change, so workers read them without a lock.
 struct Table {
   u32 total = 0, known = 0;
   std::unique_ptr<Segment[]> segments;
-  std::unique_ptr<u64[]> fragments_before;  // in one layer, as this end's workers see them
+  std::unique_ptr<u64[]> fragments_before;  // in one layer, as this endpoint's workers see them
   bool packed = false;                      // too finely split to move without packing
 };
 
@@ -72,13 +65,12 @@ struct Frame {
 // Some segments of some like layers. While a worker holds one, the job cannot end.
 struct Slice {
   std::shared_ptr<Job> job;
-  const LayoutMap* layout;
+  const Layer* layers;  // from the frame's first on
   Frame frame;
   const Segment* segments;
   u64 fragments;
   bool packed;
 
-  const Layer& layer(u32 i) const { return layout->layers[frame.first_layer + i]; }
   i64 rows() const {
     const Segment& last = segments[frame.segments - 1];
     return last.position + last.rows - segments[0].position;
@@ -86,15 +78,15 @@ struct Slice {
   bool cancelled() const { return job->cancelled.load(std::memory_order_relaxed); }
 };
 
-// Calls visit(layer, part, shape, src, dst) for each plane, with the addresses that a strided's
-// offsets add to. `dense` is where the packed side, if there is one, starts.
+// Calls visit(layer, part, shape, src, dst) for each plane, with the addresses that a strided
+// copy's offsets add to. `dense` is where the packed side, if there is one, starts.
 template <typename Visit>
 void for_each_plane(const Slice& slice, Mode mode, u64 dense, Visit&& visit) {
   const i64 rows = slice.rows();
   for (u32 i = 0; i < slice.frame.layers; ++i) {
     u32 part = 0;
-    for (const Plane& plane : slice.layer(i).planes) {
-      const Shape& shape = slice.layout->shapes[plane.shape];
+    for (const Plane& plane : slice.layers[i].planes) {
+      const Shape& shape = plane.shape;
       const u64 origin = dense - slice.segments[0].position * shape.row_bytes();
       visit(i, part++, shape, mode == kUnpack ? origin : plane.src,
             mode == kPack ? origin : plane.dst);

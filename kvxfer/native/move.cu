@@ -1,4 +1,4 @@
-// Copies and checksums the strided copies of a Launch. Each warp takes one tile of one strided.
+// Copies and checksums the strided copies of a Launch. Each warp takes one tile of one copy.
 #include "strided_copy.h"
 
 using namespace kvxfer;
@@ -30,7 +30,7 @@ __device__ __forceinline__ bool find_tile(const Launch& launch, Tile& tile) {
   return tile.begin < tile.end;
 }
 
-// Where the strided's byte number `at` lies on each side.
+// Where the copy's byte number `at` lies on each side.
 __device__ __forceinline__ void locate(const StridedCopy& strided, u32 at, i64& src, i64& dst) {
   u32 index = at / u32(strided.bytes);
   const u32 byte = at - index * u32(strided.bytes);
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   }
 }
 
-// The dense side of the strided gives each word its place in the layer; nothing is written there.
+// The dense side of the copy gives each word its place in the layer; nothing is written there.
 extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
     checksum(const __grid_constant__ Launch launch) {
   Tile tile;

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "doorbell.h"
 #include "event_queue.h"
 
 namespace kvxfer {
@@ -62,10 +61,11 @@ class SocketPipe : public Pipe {
 // One writer, one reader. Each keeps its own position and distrusts the other's.
 class RingPipe : public Pipe {
  public:
-  RingPipe(u64 address, size_t bytes)
-      : shared_(*reinterpret_cast<Shared*>(address)),
-        data_(reinterpret_cast<char*>(address) + kHeaderBytes),
-        size_(bytes - kHeaderBytes) {}
+  explicit RingPipe(SharedBytes ring)
+      : mapping_(ring.data),
+        shared_(*reinterpret_cast<Shared*>(mapping_.get())),
+        data_(mapping_.get() + kHeaderBytes),
+        size_(ring.size - kHeaderBytes) {}
 
   size_t write(const iovec* vectors, int count) override {
     const auto room = [&] { return size_ - checked(position_ - shared_.reader.position.load()); };
@@ -135,6 +135,7 @@ class RingPipe : public Pipe {
     return total;
   }
 
+  const std::shared_ptr<char> mapping_;
   Shared& shared_;
   char* const data_;
   const size_t size_;
@@ -146,8 +147,6 @@ class RingPipe : public Pipe {
 
 std::unique_ptr<Pipe> make_socket_pipe(int fd) { return std::make_unique<SocketPipe>(fd); }
 
-std::unique_ptr<Pipe> make_ring_pipe(u64 address, size_t bytes) {
-  return std::make_unique<RingPipe>(address, bytes);
-}
+std::unique_ptr<Pipe> make_ring_pipe(SharedBytes ring) { return std::make_unique<RingPipe>(ring); }
 
 }  // namespace kvxfer

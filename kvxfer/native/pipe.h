@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "strided_copy.h"
+#include "doorbell.h"
 
 namespace kvxfer {
 
@@ -21,6 +21,6 @@ class Pipe {
 };
 
 std::unique_ptr<Pipe> make_socket_pipe(int fd);
-std::unique_ptr<Pipe> make_ring_pipe(u64 address, size_t bytes);
+std::unique_ptr<Pipe> make_ring_pipe(SharedBytes ring);
 
 }  // namespace kvxfer

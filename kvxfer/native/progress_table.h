@@ -27,13 +27,16 @@ struct alignas(64) Slot {
 // A view of memory that Python maps. Peers map the slots read-only and the doorbells writable.
 class ProgressTable : public std::enable_shared_from_this<ProgressTable> {
  public:
-  // The memory stays mapped as long as anything shares `mapping`.
-  ProgressTable(std::shared_ptr<void> mapping, u64 slots, u64 size, u64 doorbells, u32 num_layers)
-      : mapping_(std::move(mapping)),
-        slots_(slots),
-        doorbells_(doorbells),
-        num_slots_(size / slot_bytes(num_layers)),
-        num_layers_(num_layers) {}
+  ProgressTable(SharedBytes slots, SharedBytes doorbells, u32 num_layers)
+      : mapping_(std::make_shared<std::pair<SharedBytes, SharedBytes>>(slots, doorbells)),
+        slots_(slots.data.get()),
+        doorbells_(doorbells.data.get()),
+        num_slots_(slots.size / slot_bytes(num_layers)),
+        num_layers_(num_layers) {
+    if (doorbells.size < kDoorbells * sizeof(Doorbell)) {
+      throw std::invalid_argument("the progress table has too few doorbells");
+    }
+  }
 
   const std::shared_ptr<void>& mapping() const { return mapping_; }
   bool is_open() const { return bool(mapping_); }
@@ -87,7 +90,7 @@ class ProgressTable : public std::enable_shared_from_this<ProgressTable> {
 
  private:
   std::shared_ptr<void> mapping_;
-  u64 slots_, doorbells_;
+  char *slots_, *doorbells_;
   u32 num_slots_, num_layers_;
 };
 

@@ -38,7 +38,7 @@ void StreamWatcher::after(u64 stream, Action action) {
   arrived_.notify_one();
 }
 
-bool StreamWatcher::gate(u64 stream, u64 token) {
+bool StreamWatcher::mark(u64 stream, u64 token) {
   if (idle(stream)) return true;
   after(stream, [this, token] { return events_->post(kPassed, 0, token), true; });
   return false;

@@ -27,7 +27,7 @@ class StreamWatcher {
   bool idle(u64 stream);
   void after(u64 stream, Action action);
   // Returns true if the stream is idle; otherwise reports kPassed with the token when it is.
-  bool gate(u64 stream, u64 token);
+  bool mark(u64 stream, u64 token);
   void stop();
 
  private:

@@ -104,8 +104,8 @@ std::unique_ptr<Worker> make_socket_worker(const Channel& channel, int fd) {
   return std::make_unique<StreamWorker>(channel, make_socket_pipe(fd));
 }
 
-std::unique_ptr<Worker> make_ring_worker(const Channel& channel, u64 address, size_t bytes) {
-  return std::make_unique<StreamWorker>(channel, make_ring_pipe(address, bytes));
+std::unique_ptr<Worker> make_ring_worker(const Channel& channel, SharedBytes ring) {
+  return std::make_unique<StreamWorker>(channel, make_ring_pipe(ring));
 }
 
 }  // namespace kvxfer

@@ -1,4 +1,5 @@
 // The parameters of the rules that workers apply. `transport/tuning.py` sets all of them.
+// Zero turns a rule off.
 #pragma once
 
 #include "strided_copy.h"
@@ -11,10 +12,8 @@ struct Tuning {
   u64 pack_below;    // pack when the mean fragment has fewer bytes
   u64 inline_bytes;  // a host job up to this size is copied by `append`, if it is published
   i64 spin_ns;       // how long a worker looks for more work before it sleeps
-  // A worker that pulls on a GPU has up to `depth` slices in flight. While it has any, it serves
-  // the jobs `in_turns`, or else oldest first.
-  u32 depth;
-  bool in_turns;
+  u32 depth;         // the slices that a worker which pulls on a GPU has in flight
+  bool in_turns;     // a worker with slices in flight serves the jobs in turns, not oldest first
   // An RDMA worker's bytes in flight grow with each quick credit, and halve with each slow one.
   u64 least_window, most_window;
   i64 quick_credit_ns, slow_credit_ns;

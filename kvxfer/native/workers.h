@@ -10,8 +10,8 @@ std::unique_ptr<Worker> make_pull_worker();
 // The sender of a pulled transfer only sums its source.
 std::unique_ptr<Worker> make_checksum_worker();
 // Frames and their packed bytes go through a socket or a shared ring, in the channel's direction.
-// The caller keeps the socket open, or the ring mapped, until the worker has stopped.
+// The caller keeps the socket open until the worker has stopped. `ring` keeps itself mapped.
 std::unique_ptr<Worker> make_socket_worker(const Channel& channel, int fd);
-std::unique_ptr<Worker> make_ring_worker(const Channel& channel, u64 address, size_t bytes);
+std::unique_ptr<Worker> make_ring_worker(const Channel& channel, SharedBytes ring);
 
 }  // namespace kvxfer

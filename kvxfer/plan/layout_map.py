@@ -1,4 +1,4 @@
-"""Once for a connection: which heads of which layers two pools share, and how both lay them out."""
+"""Once for a connection: which heads of which layers two pools share, and where they lie."""
 
 import zlib
 from collections.abc import Sequence
@@ -33,30 +33,21 @@ class Overlap(NamedTuple):
     """A window moves from the start of the receiver's block in which it begins."""
 
 
-class Shape(NamedTuple):
-    """How one part of a layer lies on both sides; `native/strided_copy.h` has its twin."""
+class Plane(NamedTuple):
+    """One part of one layer, on both sides. Each view starts at the first shared head."""
 
-    src: tuple[int, ...]
-    dst: tuple[int, ...]
+    src: View
+    dst: View
     heads: int
     items: int
     item_bytes: int
-    head_outer: bool
-
-
-class Plane(NamedTuple):
-    """One part of one layer: where its first shared head starts, as (region, offset)."""
-
-    src: tuple[int, int]
-    dst: tuple[int, int]
-    shape: int
 
 
 class Layer(NamedTuple):
     number: int
     overlap: int
-    level: int
-    """Its place among the sender's layers."""
+    watermark: int
+    """Its place among the sender's layers, and so in a slot of the progress table."""
     planes: tuple[Plane, ...]
 
 
@@ -116,8 +107,7 @@ class LayoutMap:
         self.src, self.dst, self.by_content = src, dst, by_content
         self.overlaps: list[Overlap] = []
         self.layers: list[Layer] = []
-        self._shapes: dict[Shape, int] = {}
-        levels = {layer: index for index, layer in enumerate(src.spec.held_layers)}
+        places = {layer: index for index, layer in enumerate(src.spec.held_layers)}
         for (a, b), layers in _group_pairs(src.spec, dst.spec).items():
             heads = range(max(a.heads.start, b.heads.start), min(a.heads.stop, b.heads.stop))
             if not heads:
@@ -129,14 +119,10 @@ class LayoutMap:
             )
             for layer in layers:
                 planes = self._planes(overlap, layer)
-                self.layers.append(Layer(layer, len(self.overlaps), levels[layer], planes))
+                self.layers.append(Layer(layer, len(self.overlaps), places[layer], planes))
             self.overlaps.append(overlap)
         replicated = any(src.spec.tp_size > overlap.src.num_kv_heads for overlap in self.overlaps)
         self._always = None if replicated else list(range(len(self.overlaps)))
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return list(self._shapes)
 
     @property
     def segment_bytes(self) -> int:
@@ -172,31 +158,27 @@ class LayoutMap:
         return mask
 
     def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
-        def start(view: View, group: Group) -> tuple[int, int]:
-            return view.region, view.offset + (overlap.heads.start - group.heads.start) * view.head
-
-        found: list[tuple[tuple[int, int], tuple[int, int], Shape]] = []
+        planes: list[Plane] = []
+        heads = overlap.heads
         for part in overlap.src.parts:
-            a, b = self.src.views[layer, part], self.dst.views[layer, part]
+            src, dst = self.src.views[layer, part], self.dst.views[layer, part]
+            src = _shifted(src, (heads.start - overlap.src.heads.start) * src.head)
+            dst = _shifted(dst, (heads.start - overlap.dst.heads.start) * dst.head)
             items, item = overlap.src.rows(part)[1], ITEM_BYTES[overlap.src.part_dtype(part)]
-            if items == 1 or a.item == b.item == item:
+            if items == 1 or src.item == dst.item == item:
                 items, item = 1, items * item
-            shape = Shape(a[2:], b[2:], len(overlap.heads), items, item, b.head > b.row)
-            src, dst = start(a, overlap.src), start(b, overlap.dst)
-            if found and items == 1:
+            if planes and (last := planes[-1]).items == items == 1:
                 # K and V that lie side by side on both sides move as one row.
-                last_src, last_dst, last = found[-1]
                 step = last.item_bytes
-                if shape._replace(item_bytes=step) == last and (src, dst) == tuple(
-                    (region, offset + step) for region, offset in (last_src, last_dst)
-                ):
-                    found[-1] = last_src, last_dst, last._replace(item_bytes=step + item)
+                if (src, dst) == (_shifted(last.src, step), _shifted(last.dst, step)):
+                    planes[-1] = last._replace(item_bytes=step + item)
                     continue
-            found.append((src, dst, shape))
-        return tuple(
-            Plane(src, dst, self._shapes.setdefault(shape, len(self._shapes)))
-            for src, dst, shape in found
-        )
+            planes.append(Plane(src, dst, len(heads), items, item))
+        return tuple(planes)
+
+
+def _shifted(view: View, nbytes: int) -> View:
+    return view._replace(offset=view.offset + nbytes)
 
 
 def _group_pairs(src: CacheSpec, dst: CacheSpec) -> dict[tuple[Group, Group], list[int]]:

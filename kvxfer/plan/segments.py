@@ -1,7 +1,7 @@
 """Once for a transfer: two block tables and a token range become segments.
 
 A segment is a run of tokens that lies in one block on each side. One array of them serves every
-layer, part and head of a overlap; the layout map's strides turn it into copies.
+layer, part and head of an overlap; the layout map's strides turn it into copies.
 """
 
 import math
@@ -48,7 +48,8 @@ def plan(
 ) -> bytes:
     """Return the segments that are whole once `upto` tokens are computed, but not at `after`.
 
-    Each is a `Segment` of native/box.h. A table is None on a side that this endpoint need not know.
+    Each is a `Segment` of native/strided_copy.h. A table is None on a side that this endpoint need
+    not know.
     """
     a, b = overlap.src.block_size, overlap.dst.block_size
     low = max(tokens.start, after - min(after % a, after % b))

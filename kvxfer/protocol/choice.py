@@ -1,6 +1,5 @@
 """Which transport two endpoints should use, and the words for why."""
 
-import re
 from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
@@ -88,16 +87,3 @@ class NoTransport(TransferError):
         error = cls("transport", "no transport works. " + "; ".join(map(str, refusals)))
         error.refusals = refusals
         return error
-
-
-def refusal_in(error: Exception, transport: str) -> Refusal | None:
-    """Return why one transport was refused, if that is what the error says."""
-    if isinstance(error, NoTransport):
-        return next((each for each in error.refusals if each.transport == transport), None)
-    # A peer's `bye` carries only the words of its NoTransport, so read them back.
-    sides, names = "|".join(side.value for side in Side), "|".join(_WITH_GPU)
-    wording = rf"no transport works\.(?:.*?;)?? {transport}: ({sides})(.*?)(?:; (?:{names}): |$)"
-    if not (match := re.search(wording, str(error))):
-        return None
-    code = Code.NOT_OFFERED if match[1] else Code.read(None, match[2])
-    return Refusal(transport, Side(match[1]), code, match[2])

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from kvxfer.cache.memory import Memory
+from kvxfer.cache.memory import Memory, View
 from kvxfer.native import _core
-from kvxfer.plan.layout_map import LayoutMap
+from kvxfer.plan.layout_map import LayoutMap, Plane
 from kvxfer.protocol.choice import Code, Mode
 from kvxfer.settings import Network
 from kvxfer.transport import tuning
@@ -139,7 +139,8 @@ class Builder:
         own_doorbell = doorbell if peer_table else self.doorbell
         native = _core.Channel(
             id=self.id,
-            layout=self._address(peer_addresses),
+            layers=self._layers(peer_addresses),
+            both_sides=peer_addresses is not None,
             tuning=numbers,
             sending=self.sending,
             checksum=self.checksum,
@@ -160,23 +161,24 @@ class Builder:
             detail += ", GPU memory staged through pinned buffers"
         return self.build(Mode.STREAM, tuning.stream(self.layout, staged=staged), detail, **fields)
 
-    def _address(self, theirs: Sequence[int] | None) -> _core.LayoutMap:
-        """Return the layout map with addresses in place of regions and offsets."""
+    def _layers(self, theirs: Sequence[int] | None) -> list[_core.Layer]:
+        """Return the layout map's layers, with addresses in place of regions and offsets."""
         ours = self.resources.memory.addresses
         src, dst = (ours, theirs) if self.sending else (theirs, ours)
 
-        def at(starts: Sequence[int] | None, region: int, offset: int) -> int:
-            return 0 if starts is None else starts[region] + offset
+        def at(starts: Sequence[int] | None, view: View) -> int:
+            return 0 if starts is None else starts[view.region] + view.offset
 
-        shapes = [
-            _core.Shape(_core.Strides(*shape.src), _core.Strides(*shape.dst), *shape[2:])
-            for shape in self.layout.shapes
+        def native(plane: Plane) -> _core.Plane:
+            a, b = (_core.Strides(v.block, v.row, v.head, v.item) for v in (plane.src, plane.dst))
+            head_outer = plane.dst.head > plane.dst.row
+            shape = _core.Shape(a, b, plane.heads, plane.items, plane.item_bytes, head_outer)
+            return _core.Plane(at(src, plane.src), at(dst, plane.dst), shape)
+
+        return [
+            _core.Layer(layer.overlap, layer.watermark, [*map(native, layer.planes)])
+            for layer in self.layout.layers
         ]
-        layers = []
-        for _, overlap, watermark, planes in self.layout.layers:
-            placed = [_core.Plane(at(src, *p.src), at(dst, *p.dst), p.shape) for p in planes]
-            layers.append(_core.Layer(overlap, watermark, placed))
-        return _core.LayoutMap(shapes, layers, both_sides=theirs is not None)
 
 
 class Transport(ABC):

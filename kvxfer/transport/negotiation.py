@@ -91,6 +91,8 @@ class Negotiation:
         self.number = number
         self.channel_ids: list[int] = []
         """The id of every channel tried so far, whose workers may post events before `run` ends."""
+        self.verdict: choice.NoTransport | None = None
+        """Set before the peer can reach the same one, which its `bye` tells only in words."""
         self._transports, self._layout, self._send = transports, layout, send
         self._new_builder = partial(
             Builder, sending=sending, checksum=checksum, dialed_host=dialed_host
@@ -127,10 +129,11 @@ class Negotiation:
                     why=choice.explain(named, tried.detail, refusals),
                     fell_back=not named and choice.fell_back(layout, name, same_host),
                 )
+        self.verdict = choice.NoTransport.of(refusals)
         # If the cause was the peer's death, this never returns, and the lost connection tells why.
         self._round += 1
         await self._exchange({})
-        raise choice.NoTransport.of(refusals)
+        raise self.verdict
 
     async def _try(self, name: str) -> Channel | Refusal:
         builder = self._new_builder(self._transports.resources, self._layout)

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from contextlib import ExitStack
 
-from kvxfer.cache.hostmem import Mapping, SharedMemory
+from kvxfer.cache.hostmem import SharedMemory
 from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.util.limits import MAX_TRANSFERS
@@ -19,10 +19,10 @@ class ProgressTable:
 
     def __init__(self, num_layers: int) -> None:
         size = MAX_TRANSFERS * _core.slot_bytes(num_layers)
-        self.slots = SharedMemory("board", size, reserve=False)
-        self.doorbells = SharedMemory("bells", MARK.stop)
+        self.slots = SharedMemory("progress", size, reserve=False)
+        self.doorbells = SharedMemory("doorbells", MARK.stop)
         self.doorbells.map[MARK] = os.urandom(16)
-        self.native = view_table(self.slots, self.doorbells, num_layers)
+        self.native = _core.view_table(self.slots.map, self.doorbells.map, num_layers)
         # First in, first out: a frozen peer may still be waiting on one that was given back.
         self._free = deque(range(_core.NUM_DOORBELLS))
 
@@ -38,8 +38,3 @@ class ProgressTable:
         self.native.close()
         self.slots.close()
         self.doorbells.close()
-
-
-def view_table(slots: Mapping, doorbells: Mapping, num_layers: int) -> _core.ProgressTable:
-    """Return the native view of a table. It keeps both mappings until it is closed or dropped."""
-    return _core.view_table(slots.map, doorbells.map, num_layers)

@@ -8,7 +8,7 @@ from kvxfer.protocol.choice import Mode
 from kvxfer.transport import tuning
 from kvxfer.transport.base import Builder, Channel, Exchange, Unusable
 from kvxfer.transport.fd_passing import FdPasser
-from kvxfer.transport.progress_table import MARK, view_table
+from kvxfer.transport.progress_table import MARK
 
 
 async def offer_pool(
@@ -49,7 +49,7 @@ async def pull_pool(
         lambda: (passer.take_mapping(), passer.take_mapping(writable=True), map_pool())
     )
     layout, num_layers = builder.layout, len(builder.layout.src.spec.held_layers)
-    table = view_table(slots, doorbells, num_layers)
+    table = _core.view_table(slots.map, doorbells.map, num_layers)
     builder.undo.callback(table.close)
     theirs = await exchange({})
     if theirs["mark"] != doorbells.map[MARK]:

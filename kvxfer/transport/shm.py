@@ -56,5 +56,5 @@ async def _open_rings(
     channel = builder.build_stream(detail, control_socket=passer.socket)
     native = channel.native
     for ring in rings:
-        native.add(await off_thread(partial(_core.ring_worker, native, ring.address, RING_BYTES)))
+        native.add(await off_thread(partial(_core.ring_worker, native, ring.map)))
     return channel

@@ -9,7 +9,7 @@ from functools import partial
 from kvxfer.control.address import family_of, format_address
 from kvxfer.errors import SetupError
 from kvxfer.native import _core
-from kvxfer.settings import MAX_LANES
+from kvxfer.settings import MAX_TCP_STREAMS
 from kvxfer.transport.base import Builder, Channel, Exchange, Resources, Transport, Unusable
 from kvxfer.transport.threads import off_thread
 from kvxfer.transport.tuning import TCP_STREAMS
@@ -47,7 +47,7 @@ class Tcp(Transport):
         theirs = await exchange(ours)
         chosen = [side["streams"] for side in (ours, theirs) if side["streams"]]
         count = checks.integer(
-            "streams", min(chosen or (TCP_STREAMS, theirs["default"])), 1, MAX_LANES
+            "streams", min(chosen or (TCP_STREAMS, theirs["default"])), 1, MAX_TCP_STREAMS
         )
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):

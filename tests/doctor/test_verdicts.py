@@ -20,8 +20,8 @@ def statuses(findings):
 
 
 def ports(**settings):
-    link = EndpointSettings(**settings)
-    return statuses(nics.check_ports(link, nics.rdma_wanted(link)))
+    given = EndpointSettings(**settings)
+    return statuses(nics.check_ports(given, nics.rdma_wanted(given)))
 
 
 def test_a_bad_port_fails_only_if_named_or_if_no_other_will_do(sysfs):

@@ -57,6 +57,7 @@ def install_and_run(what, folder, *flags):
     line = f"loopback --json {GEOMETRY} {WORKLOAD}".split()
     report = json.loads(output(folder / "bin/kvxfer", *line, cwd=folder))
     assert (report["verified"], report["bytes"]) == (True, 3 * ITERATION_BYTES)
+    assert json.loads(output(folder / "bin/kvxfer", "bench", "rdma", "--json", cwd=folder))["cpu"]
 
 
 def test_the_sdist_builds_a_wheel_that_is_whole_and_runs(tmp_path):
@@ -72,7 +73,8 @@ def test_the_sdist_builds_a_wheel_that_is_whole_and_runs(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if name.startswith("kvxfer/")}
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
-    built = {f"kvxfer/native/_core{suffix}", f"kvxfer/kernels/_launcher{suffix}"}
+    extensions = "native/_core", "native/_fake_verbs", "kernels/_launcher"
+    built = {f"kvxfer/{name}{ending}" for name in extensions for ending in (suffix, ".pyi")}
     files = {name for name in packed if not name.endswith("/")}
     assert files == {name for name in tracked if not name.endswith(".cc")} | built
     assert {"kvxfer/py.typed", "kvxfer/kernels/csrc/attention.cu"} <= files

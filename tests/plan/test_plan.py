@@ -1,4 +1,4 @@
-"""The planner, with its plans carried out by the native copy, and no link."""
+"""The planner, with its plans carried out by the native copy, and no connection."""
 
 import gc
 import random
@@ -9,11 +9,12 @@ import pytest
 
 from kvxfer import CacheGroup, CacheSpec, KVCache, Network, TransferError
 from kvxfer.cache.memory import dense_placement
-from kvxfer.native import EventKind, _core
+from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap, coverage
 from kvxfer.plan.segments import count_segments, moved_tokens, plan
 from kvxfer.plan.tables import read_tables
-from kvxfer.transport.base import Channel, Resources
+from kvxfer.protocol.choice import Mode
+from kvxfer.transport.base import Builder, Resources
 from kvxfer.transport.progress_table import ProgressTable
 from tests.harness import pools
 from tests.harness.shapes import draw_case, wrap_somehow
@@ -22,44 +23,44 @@ CASES_IN_A_BATCH = 250
 
 
 @pytest.fixture(scope="module")
-def board():
+def progress():
     return ProgressTable(4)
 
 
-def carry_out(board, layout, overlaps, case, source, target):
-    """Move one leg chunk by chunk, announcing every layer at once. Returns the bytes moved."""
+def carry_out(progress, layout, overlaps, case, source, target):
+    """Move a peer's part chunk by chunk, publishing every layer at once. Returns its bytes."""
     (src, src_rank), (dst, dst_rank), count = source, target, case.num_tokens
     tokens = {i: moved_tokens(layout.overlaps[i].dst, count, case.skip) for i in overlaps}
     totals = [count_segments(s, tokens.get(i, range(0))) for i, s in enumerate(layout.overlaps)]
     if not any(totals):
         return 0
-    outbox = _core.EventQueue()
-    channel = Channel(1, Resources(dst, Network(), outbox, None, None, None, False), layout, False)
-    native = channel.build(
-        peer_addresses=src.addresses, peer_board=(board.native, 0), direct_bytes=4096
-    )
-    native.add_pull_lane()
-    announcer = _core.Publisher(board.native, range(4), _core.StreamWatcher(None, outbox))
-    lease = announcer.open(0, 0)
-    job = native.start(1, totals, 0, lease.generation, -1)
+    events = _core.EventQueue()
+    resources = Resources(dst, Network(), events, None, None, None, False)
+    builder, most = Builder(resources, layout, sending=False), max(4096, layout.segment_bytes)
+    peer = {"peer_addresses": src.addresses, "peer_table": progress.native}
+    native = builder.build(Mode.PULL, _core.Tuning(most, most), **peer).native
+    native.add(_core.pull_worker())
+    publisher = _core.Publisher(progress.native, range(4), _core.StreamWatcher(None, events))
+    slot = publisher.open(0, 0)
+    job = native.start(1, totals, 0, slot.generation, -1)
     theirs = read_tables(layout.dst, dst_rank.blocks, count, case.skip, count)
     for upto in case.chunks:
         ours = read_tables(layout.src, src_rank.blocks, count, 0, upto)
         for i in overlaps:
             overlap = layout.overlaps[i]
             tables = ours[overlap.src.name], theirs[overlap.dst.name]
-            native.append(job, i, plan(overlap, tokens[i], *tables, lease.upto, upto))
-        lease.upto = upto
-        for level in range(4):
-            announcer.announce(level, [lease], 0)
-    assert select.select([outbox.fd], [], [], 30)[0], "the job did not end"
-    assert outbox.take()[0][0] == EventKind.MOVED
-    native.stop()
+            native.append(job, i, plan(overlap, tokens[i], *tables, slot.upto, upto))
+        slot.upto = upto
+        for layer in range(4):
+            publisher.publish(layer, [slot], 0)
+    assert select.select([events.fd], [], [], 30)[0], "the job did not end"
+    assert events.take()[0].kind is _core.EventKind.MOVED
+    native.close()
     return job.nbytes
 
 
 @pytest.mark.parametrize("batch", range(8))
-def test_every_wanted_byte_arrives_once_and_no_other_changes(board, batch):
+def test_every_wanted_byte_arrives_once_and_no_other_changes(progress, batch):
     for seed in range(batch * CASES_IN_A_BATCH, (batch + 1) * CASES_IN_A_BATCH):
         case, rng = draw_case(seed), random.Random(seed)
         sources, targets = (
@@ -78,7 +79,7 @@ def test_every_wanted_byte_arrives_once_and_no_other_changes(board, batch):
                 for index in overlaps:
                     assert not filled & layout.overlaps[index].coverage, f"seed {seed}: two writers"
                     filled |= layout.overlaps[index].coverage
-                moved += carry_out(board, layout, overlaps, case, source, target)
+                moved += carry_out(progress, layout, overlaps, case, source, target)
             request = (rank.blocks, case.num_tokens, seed, case.skip)
             assert filled == coverage(rank.spec, rank.spec.held_layers), f"seed {seed}"
             assert pools.holds_only(memory, request), f"seed {seed}"
@@ -87,7 +88,7 @@ def test_every_wanted_byte_arrives_once_and_no_other_changes(board, batch):
             assert moved == sum(sizes), f"seed {seed}"
 
 
-def route_between(src, dst, num_blocks=8):
+def map_between(src, dst, num_blocks=8):
     return LayoutMap(
         dense_placement(src, num_blocks, False), dense_placement(dst, num_blocks, False)
     )
@@ -97,10 +98,10 @@ def test_replicas_take_turns():
     def rank(size, number):
         return CacheSpec(2, 1, 72, 16, "float16", tp_size=size, tp_rank=number, mla=True)
 
-    routes = [[route_between(rank(4, p), rank(2, d)) for p in range(4)] for d in range(2)]
+    layouts = [[map_between(rank(4, p), rank(2, d)) for p in range(4)] for d in range(2)]
     load = [0] * 4
     for request in range(200):
-        chosen = [[p for p in range(4) if row[p].assigned(f"r{request}")] for row in routes]
+        chosen = [[p for p in range(4) if row[p].assigned(f"r{request}")] for row in layouts]
         assert len(chosen[0]) == len(chosen[1]) == 1 and chosen[0] != chosen[1]
         for (sender,) in chosen:
             load[sender] += 1
@@ -117,7 +118,7 @@ def test_k_and_v_side_by_side_move_as_one_row():
 
 def test_a_long_plan_is_a_few_arrays_and_keeps_large_block_numbers():
     spec, count = CacheSpec(80, 8, 128, 16, "bfloat16"), 200_000
-    (overlap,) = route_between(spec, spec, 300_000).overlaps
+    (overlap,) = map_between(spec, spec, 300_000).overlaps
     table = np.arange(262_145, 262_145 - count, -1, dtype=np.int32)
     gc.collect()
     before = len(gc.get_objects())
@@ -146,11 +147,11 @@ BASE = {"num_layers": 2, "num_kv_heads": 4, "head_dim": 64, "block_size": 16, "d
 )
 def test_what_cannot_be_converted_is_refused_with_both_values(change, words):
     with pytest.raises(TransferError, match=words) as refusal:
-        route_between(CacheSpec(**BASE), CacheSpec(**BASE | change))
+        map_between(CacheSpec(**BASE), CacheSpec(**BASE | change))
     assert refusal.value.reason == "mismatch" and not refusal.value.retryable
 
 
 def test_opaque_blocks_need_equal_sizes():
     packed = BASE | {"layout": "packed"}
     with pytest.raises(TransferError, match=r"block_size of an opaque layout is 16 .* 32"):
-        route_between(CacheSpec(**packed), CacheSpec(**packed | {"block_size": 32}))
+        map_between(CacheSpec(**packed), CacheSpec(**packed | {"block_size": 32}))

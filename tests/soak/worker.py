@@ -158,7 +158,7 @@ class Worker:
             "transfers": len(self._end.status()["transfers"]),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "mappings": Path("/proc/self/maps").read_text().count("memfd:kvxfer"),
-            "workers": sum(_text(name) == "kvxfer-lane\n" for name in names),
+            "workers": sum(_text(name) == "kvxfer-worker\n" for name in names),
             "memory_kib": int(status.get("RssAnon:") or status["VmRSS:"]),
         }
         self._pipe.send(("answer", counts))

@@ -13,7 +13,7 @@ from kvxfer.cache.memory import Memory, Placement, View
 from kvxfer.cache.spec import MAX_HEADS, MAX_LAYERS, PARTS, CacheSpec
 from kvxfer.errors import TransferError
 from kvxfer.integrations.fastdeploy.pointers import find_gpu
-from kvxfer.plan.layout_map import LayoutMap, Overlap, Plane, Shape
+from kvxfer.plan.layout_map import LayoutMap, Overlap, Plane
 from kvxfer.util import checks
 from kvxfer.util.limits import MAX_BLOCK_BYTES
 
@@ -98,13 +98,10 @@ class SliceMap(LayoutMap):
         return sum(self._sizes.values())
 
     def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
-        planes = []
-        for part, size in self._sizes.items():
-            src, dst = self.src.views[layer, part], self.dst.views[layer, part]
-            shape = Shape(src[2:], dst[2:], heads=1, items=1, item_bytes=size, head_outer=False)
-            number = self._shapes.setdefault(shape, len(self._shapes))
-            planes.append(Plane(src[:2], dst[:2], number))
-        return tuple(planes)
+        return tuple(
+            Plane(self.src.views[layer, part], self.dst.views[layer, part], 1, 1, size)
+            for part, size in self._sizes.items()
+        )
 
 
 def _place(

@@ -10,7 +10,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "strided_copy.h"
+#include "doorbell.h"
 
 namespace kvxfer {
 
@@ -46,5 +46,15 @@ class Numbers {
  private:
   Py_buffer view_;
 };
+
+// A native thread may be the last user, and it must not wait for the GIL.
+inline SharedBytes hold(nb::handle mapping, int flags) {
+  Numbers* const held = new Numbers(mapping, flags);
+  const auto let_go = [held](char*) {
+    const auto release = [](void* each) { return delete static_cast<Numbers*>(each), 0; };
+    PyGILState_Check() ? release(held) : Py_AddPendingCall(release, held);
+  };
+  return {{static_cast<char*>(held->view().buf), let_go}, held->count<char>()};
+}
 
 }  // namespace kvxfer

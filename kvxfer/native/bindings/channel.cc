@@ -4,24 +4,26 @@
 
 namespace kvxfer {
 
+static std::unique_ptr<Worker> ring_worker(const Channel& channel, nb::handle ring) {
+  const SharedBytes bytes = hold(ring, PyBUF_WRITABLE);
+  nb::gil_scoped_release unlocked;
+  return make_ring_worker(channel, bytes);
+}
+
 void bind_channel(nb::module_& m) {
   nb::class_<Strides>(m, "Strides")
       .def(nb::init<i64, i64, i64, i64>(), "block"_a, "row"_a, "head"_a, "item"_a);
   nb::class_<Shape>(m, "Shape")
       .def(nb::init<Strides, Strides, u32, u32, u32, bool>(), "src"_a, "dst"_a, "heads"_a,
            "items"_a, "item_bytes"_a, "head_outer"_a);
-  nb::class_<Plane>(m, "Plane").def(nb::init<u64, u64, u32>(), "src"_a, "dst"_a, "shape"_a);
+  nb::class_<Plane>(m, "Plane").def(nb::init<u64, u64, Shape>(), "src"_a, "dst"_a, "shape"_a);
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<u32, u32, std::vector<Plane>>(), "overlap"_a, "watermark"_a, "planes"_a);
-  nb::class_<LayoutMap>(m, "LayoutMap")
-      .def(nb::init<std::vector<Shape>, std::vector<Layer>, bool>(), "shapes"_a, "layers"_a,
-           "both_sides"_a);
   nb::class_<Tuning>(m, "Tuning")
-      .def(nb::init<u64, u64, u64, u64, i64, u32, bool, u64, u64, i64, i64>(),
-           "direct_bytes"_a, "packed_bytes"_a, "pack_below"_a = 0, "inline_bytes"_a = 0,
-           "spin_ns"_a = 0, "depth"_a = 1, "in_turns"_a = false,
-           "least_window"_a = 0, "most_window"_a = 0, "quick_credit_ns"_a = 0,
-           "slow_credit_ns"_a = 0);
+      .def(nb::init<u64, u64, u64, u64, i64, u32, bool, u64, u64, i64, i64>(), "direct_bytes"_a,
+           "packed_bytes"_a, "pack_below"_a = 0, "inline_bytes"_a = 0, "spin_ns"_a = 0,
+           "depth"_a = 0, "in_turns"_a = false, "least_window"_a = 0, "most_window"_a = 0,
+           "quick_credit_ns"_a = 0, "slow_credit_ns"_a = 0);
   nb::class_<Counters>(m, "Counters")
       .def_ro("nbytes", &Counters::nbytes)
       .def_ro("direct", &Counters::direct)
@@ -47,12 +49,12 @@ void bind_channel(nb::module_& m) {
   m.def("pull_worker", &make_pull_worker);
   m.def("checksum_worker", &make_checksum_worker);
   m.def("socket_worker", &make_socket_worker, "channel"_a, "fd"_a, WithoutGil());
-  m.def("ring_worker", &make_ring_worker, "channel"_a, "address"_a, "size"_a, WithoutGil());
+  m.def("ring_worker", &ring_worker, "channel"_a, "ring"_a);
   nb::class_<Channel>(m, "Channel")
-      .def(nb::init<u64, LayoutMap, Tuning, bool, bool, bool, const ProgressTable*, u32,
-                    std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(),
-           "id"_a, "layout"_a, "tuning"_a, "sending"_a, "checksum"_a, "copy_at_end"_a, "table"_a.none(),
-           "doorbell"_a, "device"_a.none(), "events"_a)
+      .def(nb::init<u64, std::vector<Layer>, bool, Tuning, bool, bool, bool, const ProgressTable*,
+                    u32, std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(),
+           "id"_a, "layers"_a, "both_sides"_a, "tuning"_a, "sending"_a, "checksum"_a,
+           "copy_at_end"_a, "table"_a.none(), "doorbell"_a, "device"_a.none(), "events"_a)
       .def("add", &Channel::add, "worker"_a)
       .def("start", &Channel::start, "epoch"_a, "totals"_a, "slot"_a, "generation"_a, "layer"_a)
       .def(

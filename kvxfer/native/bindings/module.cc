@@ -7,22 +7,9 @@ using namespace kvxfer;
 
 namespace {
 
-// A stream watcher may be the last user, and it must not wait for the GIL.
 std::shared_ptr<ProgressTable> view_table(nb::handle slots, nb::handle doorbells, u32 num_layers) {
-  struct Mappings {
-    Numbers slots, doorbells;
-  };
-  const std::shared_ptr<Mappings> held(
-      new Mappings{{slots}, {doorbells, PyBUF_WRITABLE}}, [](Mappings* unused) {
-        const auto release = [](void* each) { return delete static_cast<Mappings*>(each), 0; };
-        PyGILState_Check() ? release(unused) : Py_AddPendingCall(release, unused);
-      });
-  if (held->doorbells.count<Doorbell>() < kDoorbells) {
-    throw std::invalid_argument("the progress table has too few doorbells");
-  }
-  return std::make_shared<ProgressTable>(held, u64(held->slots.data<char>()),
-                                         held->slots.count<char>(),
-                                         u64(held->doorbells.data<char>()), num_layers);
+  return std::make_shared<ProgressTable>(hold(slots, PyBUF_SIMPLE), hold(doorbells, PyBUF_WRITABLE),
+                                         num_layers);
 }
 
 void bind_events(nb::module_& m) {
@@ -56,7 +43,7 @@ void bind_device(nb::module_& m) {
   nb::class_<StreamWatcher>(m, "StreamWatcher")
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(), "device"_a.none(),
            "events"_a)
-      .def("gate", &StreamWatcher::gate, "stream"_a, "token"_a)
+      .def("mark", &StreamWatcher::mark, "stream"_a, "token"_a)
       .def("stop", &StreamWatcher::stop, WithoutGil());
 }
 

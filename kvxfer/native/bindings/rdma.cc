@@ -1,26 +1,18 @@
-// Queue pairs, and the workers at their ends.
+// Queue pairs, and the workers on their two sides.
 #include "bindings/bindings.h"
 #include "rdma/workers.h"
-
-// A span also travels to the peer, so Python has its own type, which is read by its fields' names.
-template <>
-struct nanobind::detail::type_caster<kvxfer::Span> {
-  NB_TYPE_CASTER(kvxfer::Span, const_name("kvxfer.transport.rdma.nic_info.Span"))
-
-  bool from_python(handle span, uint8_t, cleanup_list*) noexcept {
-    const auto read = [&](const char* name, auto& field) {
-      return try_cast(getattr(span, name, none()), field);
-    };
-    return read("address", value.address) && read("size", value.size) &&
-           read("iova", value.iova) && read("key", value.key);
-  }
-};
 
 namespace kvxfer {
 
 void bind_rdma(nb::module_& m) {
   m.attr("SEND_DEPTH") = QueuePair::kSendDepth;
   m.attr("RECEIVE_DEPTH") = QueuePair::kReceiveDepth;
+  nb::class_<Span>(m, "Span")
+      .def(nb::init<u64, u64, u64, u32>(), "address"_a, "size"_a, "iova"_a, "key"_a)
+      .def_ro("address", &Span::address)
+      .def_ro("size", &Span::size)
+      .def_ro("iova", &Span::iova)
+      .def_ro("key", &Span::key);
   nb::class_<Path>(m, "Path").def(nb::init<u32, u32, u32, u32, u32, u32, u32, bool, bool,
                                            std::array<uint8_t, 16>, u32, u32, u32>(),
                                   "port"_a, "gid_index"_a, "mtu"_a, "traffic_class"_a,

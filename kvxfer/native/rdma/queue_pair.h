@@ -17,7 +17,9 @@ struct Keyed {
   Keyed operator+(u64 offset) const { return {iova + offset, key}; }
 };
 
-// A registered range. `address` is the one that the CPU, or a layout map's plane, uses.
+// A registered range. `address` is the one that the CPU, or a layout map's plane, uses; a NIC
+// knows it as `iova`. `key` is the remote key of memory that a peer writes, otherwise the local
+// one.
 struct Span {
   u64 address, size, iova;
   u32 key;

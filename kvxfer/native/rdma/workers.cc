@@ -100,7 +100,7 @@ class SendingWorker : public RdmaWorker {
     i64 sent_ns;
   };
 
-  // With slices in flight it sleeps until a credit, not on the doorbell: the link is busy till
+  // With slices in flight it sleeps until a credit, not on the doorbell: the path is busy till
   // then.
   void run(Channel& channel, Copier& copier) override {
     for (i64 busy_ns = 0; !channel.stopping();) {

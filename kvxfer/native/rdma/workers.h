@@ -1,4 +1,4 @@
-// The workers at the two ends of a queue pair.
+// The workers on the two sides of a queue pair.
 #pragma once
 
 #include "channel.h"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from ipaddress import IPv6Address
 from typing import NamedTuple
 
-# Both ends of a queue pair must use the same kind. Best first.
+# Both sides of a queue pair must use the same kind. Best first.
 KINDS = {
     "InfiniBand": "the port's own GID",
     "RoCE v2 IPv4": "routable",

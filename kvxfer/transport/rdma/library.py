@@ -14,16 +14,23 @@ from kvxfer.errors import SetupError
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _SYSTEM_FOLDERS = ("/usr/lib/python3/dist-packages", f"/usr/lib64/python{_VERSION}/site-packages")
 _NAMES = {
-    "addr": ("AHAttr", "GID", "GlobalRoute"),
     "base": ("PyverbsCM",),
     "cq": ("CQ", "CompChannel"),
     "device": ("Context",),
     "mr": ("MR", "DmaBufMR"),
     "pd": ("PD",),
     "pyverbs_error": ("PyverbsError",),
-    "qp": ("QP", "QPAttr", "QPCap", "QPInitAttr"),
+    "qp": ("QP", "QPCap", "QPInitAttr"),
 }
 _FIX = "run `kvxfer install-pyverbs`"
+
+
+class Missing(SetupError):
+    """Something that RDMA needs, with the advice apart, as `kvxfer doctor` shows it."""
+
+    def __init__(self, what: str, fix: str = "") -> None:
+        super().__init__(f"{what}: {fix}" if fix else what)
+        self.what, self.fix = what, fix
 
 
 def system_package() -> Path | None:
@@ -37,7 +44,7 @@ def system_package() -> Path | None:
 
 @cache
 def pyverbs() -> SimpleNamespace:
-    """Return the pyverbs classes that we use, and its `folder`; or raise SetupError."""
+    """Return the pyverbs classes that we use, and its `folder`; or raise Missing."""
     if importlib.util.find_spec("pyverbs") is None:
         _adopt_system_package()
     # Importing it calls `logging.basicConfig`, which does nothing while the root has a handler.
@@ -50,9 +57,8 @@ def pyverbs() -> SimpleNamespace:
             for name in names
         }
     except (ImportError, AttributeError) as error:
-        raise SetupError(
-            f"pyverbs does not load ({error}); it must match the host's rdma-core: {_FIX}"
-        ) from None
+        what = f"pyverbs does not load ({error}); it must match the host's rdma-core"
+        raise Missing(what, _FIX) from None
     finally:
         logging.root.removeHandler(placeholder)
     return SimpleNamespace(**found, folder=sys.modules["pyverbs"].__path__[0])
@@ -63,5 +69,5 @@ def _adopt_system_package() -> None:
     package = system_package()
     spec = PathFinder.find_spec("pyverbs", [str(package.parent)]) if package else None
     if spec is None:
-        raise SetupError(f"pyverbs is not installed for Python {_VERSION}: {_FIX}")
+        raise Missing(f"pyverbs is not installed for Python {_VERSION}", _FIX)
     sys.modules["pyverbs"] = importlib.util.module_from_spec(spec)

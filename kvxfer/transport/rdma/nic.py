@@ -14,7 +14,7 @@ from kvxfer.native import _core
 from kvxfer.settings import Network
 from kvxfer.transport.rdma import gids
 from kvxfer.transport.rdma.library import pyverbs
-from kvxfer.transport.rdma.nic_info import NicInfo, Span
+from kvxfer.transport.rdma.nic_info import NicInfo
 from kvxfer.transport.rdma.ports import Port
 from kvxfer.util import forks
 
@@ -73,7 +73,7 @@ class Nic:
         *,
         writable: bool,
         dmabuf: tuple[int, int] | None = None,
-    ) -> Span:
+    ) -> _core.Span:
         """Register memory until `undo` closes; the caller keeps it alive.
 
         `writable` lets peers write it. `dmabuf` is a descriptor, and the range's offset in it.
@@ -87,9 +87,11 @@ class Nic:
             else:
                 region, iova = self._verbs.MR(self._pd, size, access, address=address), address
         undo.callback(region.close)
-        return Span(address, size, iova, region.rkey if writable else region.lkey)
+        return _core.Span(address, size, iova, region.rkey if writable else region.lkey)
 
-    def register_buffer(self, undo: ExitStack, buffer: _core.Buffer, *, writable: bool) -> Span:
+    def register_buffer(
+        self, undo: ExitStack, buffer: _core.Buffer, *, writable: bool
+    ) -> _core.Span:
         """Register a host buffer, and keep it alive, until `undo` closes."""
         undo.callback(id, buffer)
         try:

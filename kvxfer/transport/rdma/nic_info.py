@@ -1,10 +1,11 @@
-"""Pure: what two ends tell each other of their NICs and memory, and the pairs they then use."""
+"""Pure: what endpoints tell each other of their NICs and memory, and the pairs they then use."""
 
 from collections.abc import Collection, Iterable, Sequence
 from ipaddress import IPv6Address
 from typing import Any, NamedTuple
 
 from kvxfer.errors import printable
+from kvxfer.native._core import Span
 from kvxfer.settings import MTUS
 from kvxfer.transport.rdma.gids import KINDS, Gid
 from kvxfer.util import checks
@@ -13,23 +14,17 @@ Pair = tuple[int, int]
 """A NIC of the sender's and one of the receiver's, by their places in the lists of NICs."""
 
 
-class Span(NamedTuple):
-    """A registered range. A NIC knows its first byte as `iova`."""
+def span_to_wire(span: Span) -> tuple[int, int, int, int]:
+    return span.address, span.size, span.iova, span.key
 
-    address: int
-    size: int
-    iova: int
-    key: int
-    """The remote key of memory that a peer writes, otherwise the local one."""
 
-    @classmethod
-    def from_peer(cls, row: Sequence[Any]) -> "Span":
-        return cls(
-            address=checks.integer("an address", row[0], 0, 2**63),
-            size=checks.integer("a size", row[1], 1, 2**50),
-            iova=checks.integer("an address", row[2], 0, 2**63),
-            key=checks.integer("a key", row[3], 0, 2**32 - 1),
-        )
+def span_from_wire(row: Sequence[Any]) -> Span:
+    return Span(
+        address=checks.integer("an address", row[0], 0, 2**63),
+        size=checks.integer("a size", row[1], 1, 2**50),
+        iova=checks.integer("an address", row[2], 0, 2**63),
+        key=checks.integer("a key", row[3], 0, 2**32 - 1),
+    )
 
 
 class NicInfo(NamedTuple):

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from kvxfer.cache.memory import Memory
 from kvxfer.errors import SetupError
+from kvxfer.native._core import Span
 from kvxfer.transport.rdma import gpu
 from kvxfer.transport.rdma.nic import Nic, VerbsError, host_memory_advice
-from kvxfer.transport.rdma.nic_info import Span, merge_overlaps
+from kvxfer.transport.rdma.nic_info import merge_overlaps
 
 _ADVICE = {
     "dmabuf": "it needs Linux 5.12, NVIDIA's open kernel modules and a NIC that supports it",

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ipaddress import IPv6Address
 from pathlib import Path
 
-from kvxfer.errors import SetupError
 from kvxfer.transport.rdma import gids
 from kvxfer.transport.rdma.gids import Gid
+from kvxfer.transport.rdma.library import Missing
 
 SYSFS = Path("/sys")
 MAX_NICS = 16
@@ -91,24 +91,26 @@ def list_ports() -> list[Port]:
 def choose_ports(names: Sequence[str], gpu_bus_id: str | None) -> list[Port]:
     """Return the named ports, or else those as near the GPU as the nearest active one.
 
-    Some of them may be down. Raises SetupError unless one is active.
+    Some of them may be down. Raises Missing unless one is active.
     """
     ports = list_ports()
     if not ports:
-        raise SetupError(
-            "this host has no RDMA device (none in /sys/class/infiniband). Load the NIC's driver, "
-            "and give a container /dev/infiniband; or choose another transport"
+        raise Missing(
+            "this host has no RDMA device (none in /sys/class/infiniband)",
+            "load the NIC's driver, and give a container /dev/infiniband; or choose another "
+            "transport",
         )
     known = {f"{p.device}:{p.number}": p for p in ports} | {p.name: p for p in ports}
     if unknown := [name for name in names if name not in known]:
         have = ", ".join(port.name for port in ports)
-        raise SetupError(f"there is no RDMA device {unknown[0]!r}; this host has {have}")
+        raise Missing(f"there is no RDMA device {unknown[0]!r}; this host has {have}")
     ports = list(dict.fromkeys(known[name] for name in names)) or ports
     if not (active := [port for port in ports if port.active]):
         states = ", ".join(f"{port.name} is {port.state}" for port in ports)
-        raise SetupError(
-            f"no RDMA port is active: {states}. Check the cable, and that the interface is up "
-            "(RoCE) or a subnet manager runs (InfiniBand)"
+        raise Missing(
+            f"no RDMA port is active: {states}",
+            "check the cable, and that the interface is up (RoCE) or a subnet manager runs "
+            "(InfiniBand)",
         )
     if gpu_bus_id and not names:
         nearest = min(port.distance(gpu_bus_id) for port in active)

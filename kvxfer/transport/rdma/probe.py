@@ -12,7 +12,7 @@ from kvxfer.errors import SetupError, printable
 from kvxfer.native import _core
 from kvxfer.transport.base import Exchange, Unusable
 from kvxfer.transport.rdma.nic import PROBE_SECONDS, Nic, QueueAddress
-from kvxfer.transport.rdma.nic_info import NicInfo, Pair, Span, choose_pairs
+from kvxfer.transport.rdma.nic_info import NicInfo, Pair, choose_pairs, span_from_wire, span_to_wire
 from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
 
@@ -32,8 +32,8 @@ class Candidate:
         self._queue_resources = ExitStack()
         self._psn = secrets.randbits(24)  # so that a late packet of an old pair fits no new one
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
-        self._buffer: Span
-        self._peer_buffer: Span
+        self._buffer: _core.Span
+        self._peer_buffer: _core.Span
         self._peer: QueueAddress
 
     def __str__(self) -> str:
@@ -48,7 +48,9 @@ class Candidate:
     def introduction(self) -> dict[str, Any]:
         if self.error:
             return {"error": self.error}
-        target = {} if self._sending else {"buffer": self._buffer, "nonce": self._nonce}
+        target = (
+            {} if self._sending else {"buffer": span_to_wire(self._buffer), "nonce": self._nonce}
+        )
         return {"number": self.queue.number, "psn": self._psn, **target}
 
     def meet(self, theirs: dict[str, Any]) -> None:
@@ -60,7 +62,7 @@ class Candidate:
         )
         self._peer = QueueAddress(number, psn)
         if self._sending:
-            self._peer_buffer = Span.from_peer(theirs["buffer"])
+            self._peer_buffer = span_from_wire(theirs["buffer"])
             nonce = theirs["nonce"]
             if not isinstance(nonce, bytes) or len(nonce) != _NONCE_BYTES:
                 raise ValueError("a probe's nonce has the wrong length")

@@ -14,7 +14,7 @@ from kvxfer.transport.base import Builder, Channel, Exchange, Resources, Transpo
 from kvxfer.transport.rdma import gids, gpu
 from kvxfer.transport.rdma.library import pyverbs
 from kvxfer.transport.rdma.nic import Nic
-from kvxfer.transport.rdma.nic_info import NicInfo, Span, check_cover
+from kvxfer.transport.rdma.nic_info import NicInfo, check_cover, span_from_wire, span_to_wire
 from kvxfer.transport.rdma.pool import Pool
 from kvxfer.transport.rdma.ports import MAX_NICS, Port, choose_ports
 from kvxfer.transport.rdma.probe import Candidate, probe
@@ -22,6 +22,8 @@ from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
 
 log = logging.getLogger("kvxfer.rdma")
+GPU_MEMORY = "GPU memory: "
+"""In a channel's `why`, a value of `Network.gpu_memory` follows this."""
 
 
 class Rdma(Transport):
@@ -113,7 +115,7 @@ class Rdma(Transport):
                     self._expected.add(port)
         return usable, problems
 
-    def _bounce_buffer(self, channel: Channel, path: Candidate) -> Span:
+    def _bounce_buffer(self, channel: Channel, path: Candidate) -> _core.Span:
         buffer = _core.Buffer(self.resources.device, _core.bounce_buffer_bytes(channel.native))
         return path.nic.register_buffer(path.memory, buffer, writable=not channel.sending)
 
@@ -126,7 +128,7 @@ class Rdma(Transport):
             bounce = self._bounce_buffer(channel, path)
             native.add(_core.rdma_receiving_worker(native, path.queue, bounce))
             spans = [] if staged else self._pool.spans(path.nic)
-            targets.append({"mailbox": bounce, "pool": spans})
+            targets.append({"mailbox": span_to_wire(bounce), "pool": [*map(span_to_wire, spans)]})
         return {"lanes": targets, "addresses": () if staged else self.resources.memory.addresses}
 
     def _start_sending(
@@ -137,13 +139,13 @@ class Rdma(Transport):
         targets: Sequence[dict[str, Any]],
     ) -> None:
         for path, target in zip(paths, targets, strict=True):
-            peer_pool = [Span.from_peer(span) for span in target["pool"]]
+            peer_pool = [span_from_wire(span) for span in target["pool"]]
             check_cover(peer_pool, regions)
             worker = _core.rdma_sending_worker(
                 channel.native,
                 path.queue,
                 bounce=self._bounce_buffer(channel, path),
-                peer_bounce=Span.from_peer(target["mailbox"]),
+                peer_bounce=span_from_wire(target["mailbox"]),
                 pool=self._pool.spans(path.nic),
                 peer_pool=peer_pool,
                 max_write=min(path.ours.max_write, path.theirs.max_write),
@@ -159,5 +161,5 @@ def _describe(paths: Sequence[Candidate], ways: Sequence[object]) -> str:
         parts.append(f"{path} ({matched[0].kind}, MTU {min(path.ours.mtu, path.theirs.mtu)})")
     for side, way in zip(("sender", "receiver"), ways, strict=True):
         if way != "host":
-            parts.append(f"the {side}'s GPU memory: {printable(way, 20)}")
+            parts.append(f"the {side}'s {GPU_MEMORY}{printable(way, 20)}")
     return ", ".join(parts)

@@ -87,7 +87,7 @@ def resources(end):
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "mappings": File("/proc/self/maps").read_text().count("memfd:kvxfer"),
-        "workers": [*map(name, File("/proc/self/task").iterdir())].count("kvxfer-lane\n"),
+        "workers": [*map(name, File("/proc/self/task").iterdir())].count("kvxfer-worker\n"),
         "peers": len(end.end.status()["peers"]),
     }
 

@@ -183,7 +183,8 @@ def foreign_mappings(end):
 @on("shm")
 def test_a_receiver_maps_the_senders_pool_and_board_for_reading_only(pair):
     move(*pair, "a")
-    assert pair[1].run(foreign_mappings) == {"pool": "r--s", "board": "r--s", "bells": "rw-s"}
+    expected = {"pool": "r--s", "progress": "r--s", "doorbells": "rw-s"}
+    assert pair[1].run(foreign_mappings) == expected
 
 
 @on("tcp")

@@ -1,4 +1,4 @@
-"""A sysfs and a pyverbs for decisions that depend on hardware, and a NIC for the real lanes."""
+"""A sysfs and a pyverbs for decisions that depend on hardware, and a NIC for the real workers."""
 
 import ctypes
 import errno
@@ -7,7 +7,7 @@ from ipaddress import IPv6Address
 from types import SimpleNamespace
 
 from kvxfer import Network
-from kvxfer.bench.rdma_rig import MAILBOX_KEY
+from kvxfer.bench.rdma_rig import BOUNCE_KEY
 from kvxfer.transport.rdma import nic, ports
 
 V1, V2 = "IB/RoCE v1", "RoCE v2"
@@ -57,7 +57,7 @@ class Verbs:
     def __init__(self, monkeypatch):
         self.regions, self.tried, self.max_region = {}, [], 2**64 - 1
         self.refuse = lambda way, size: 0
-        self._keys = itertools.count(MAILBOX_KEY + 1)
+        self._keys = itertools.count(BOUNCE_KEY + 1)
         names = SimpleNamespace(
             PyverbsError=PyverbsError,
             Context=self._context,
@@ -99,7 +99,7 @@ class Wire:
 
     def _write(self, source, local_key, target, remote_key, size):
         self.sizes.append(size)
-        if local_key == remote_key == MAILBOX_KEY:
+        if local_key == remote_key == BOUNCE_KEY:
             ctypes.memmove(target, source, size)
             return 0
         addresses = []

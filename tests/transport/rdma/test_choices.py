@@ -5,8 +5,9 @@ import itertools
 import pytest
 
 from kvxfer import SetupError
+from kvxfer.native._core import Span
 from kvxfer.transport.rdma import gids
-from kvxfer.transport.rdma.nic_info import NicInfo, Span, check_cover, choose_pairs
+from kvxfer.transport.rdma.nic_info import NicInfo, check_cover, choose_pairs
 from kvxfer.transport.rdma.ports import choose_ports
 from tests.transport.rdma.fakes import V1, V2
 
@@ -43,7 +44,7 @@ def test_a_set_gid_index_wins_unless_it_is_empty(sysfs):
     assert (port.gids(3), port.describe_gid(3)) == ([], "no GID 3")
 
 
-def test_both_ends_settle_on_one_family(sysfs):
+def test_both_endpoints_settle_on_one_family(sysfs):
     both = sysfs.nic("a", {1: ("::ffff:10.0.0.1", V2), 3: ("fd00::1", V2)}).gids()
     six = sysfs.nic("b", {2: ("fd00::2", V2)}).gids()
     assert gids.match(both, six) == (both[1], six[0]) == gids.match(six, both)[::-1]
@@ -117,7 +118,7 @@ def test_keys_that_are_not_exactly_the_peers_pool_are_refused(ranges):
 @pytest.mark.parametrize(
     "change", [{"mtu": 0}, {"lid": -1}, {"max_write": 0}, {"gids": []}, {"max_write": 2**40}]
 )
-def test_a_card_with_an_impossible_value_is_refused(sysfs, change):
+def test_nic_info_with_an_impossible_value_is_refused(sysfs, change):
     info = NicInfo("mlx5_0", sysfs.nic("mlx5_0").gids(), 0, 1024, 2**30)
     assert NicInfo.from_peer(info.to_dict() | {"newer": 1}) == info
     with pytest.raises(ValueError):

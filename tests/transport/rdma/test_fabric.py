@@ -31,7 +31,7 @@ def fabric():
         yield cluster
 
 
-class Ends:
+class Pair:
     def __init__(self, fabric, spec, networks, blocks=32):
         self.sender = fabric.sender(spec, blocks, network=networks[0])
         self.receiver = fabric.receiver(spec, blocks, network=networks[1])
@@ -78,48 +78,48 @@ def cable(harm, repair):
 
 
 def test_a_transfer_is_striped_and_outlives_a_pulled_cable_which_returns_when_repaired(fabric):
-    ends = Ends(fabric, BLOCKS_16K, CROSSED)
-    assert ends.move() == "ok"
-    shares = ends.sent_by("rxe0"), ends.sent_by("rxe1")
-    assert min(shares) > 0 and sum(shares) == 32 * BLOCKS_16K.block_bytes
+    pair = Pair(fabric, BLOCKS_16K, CROSSED)
+    assert pair.move() == "ok"
+    sent = pair.sent_by("rxe0"), pair.sent_by("rxe1")
+    assert min(sent) > 0 and sum(sent) == 32 * BLOCKS_16K.block_bytes
     with cable("down", "up") as pull:
-        outcome = ends.move(midway=pull)
+        outcome = pair.move(midway=pull)
         assert outcome == "ok" or REASONS[outcome]
-        assert ends.move() == "ok"
-        assert "rxe1" not in ends.why()
-        before = ends.sent_by("rxe1")
-    until(lambda: "rxe1" in ends.why())
-    assert ends.move() == "ok"
-    assert ends.sent_by("rxe1") > before
+        assert pair.move() == "ok"
+        assert "rxe1" not in pair.why()
+        before = pair.sent_by("rxe1")
+    until(lambda: "rxe1" in pair.why())
+    assert pair.move() == "ok"
+    assert pair.sent_by("rxe1") > before
 
 
 def test_only_pairs_that_pass_the_probe_carry_data(fabric):
-    ends = Ends(fabric, BLOCKS_16K, CROSSED, blocks=8)
+    pair = Pair(fabric, BLOCKS_16K, CROSSED, blocks=8)
     with cable("nomaster", "master fabric") as drop_packets:
         drop_packets()
-        assert ends.move() == "ok"
-        why = ends.why()
+        assert pair.move() == "ok"
+        why = pair.why()
     assert "rxe0 to rxe0" in why and "rxe0 to rxe1" not in why and "rxe1 to rxe0" not in why
 
 
 def test_with_no_working_pair_the_error_lists_those_tried(fabric):
-    ends = Ends(fabric, BLOCKS_4K, (Network(nics="rxe0", gid_index=1), Network(nics="rxe1")))
+    pair = Pair(fabric, BLOCKS_4K, (Network(nics="rxe0", gid_index=1), Network(nics="rxe1")))
     with cable("nomaster", "master fabric") as drop_packets:
         drop_packets()
         with pytest.raises(TransferError, match=r"^transport: .*Tried rxe0 to rxe1: .*retry"):
-            ends.why()
-    ends.receiver.start("Receiver", BLOCKS_4K, 4, Path("rdma"), network=Network(gid_index=0))
+            pair.why()
+    pair.receiver.start("Receiver", BLOCKS_4K, 4, Path("rdma"), network=Network(gid_index=0))
     with pytest.raises(TransferError, match="rxe0 to rxe1: no kind of GID in common"):
-        ends.why()
+        pair.why()
 
 
 def test_blocks_of_4_kib_take_few_writes(fabric):
-    ends = Ends(fabric, BLOCKS_4K, ONE_CABLE, blocks=512)
-    assert ends.move(shuffle=False) == "ok"
-    contiguous = ends.writes()
+    pair = Pair(fabric, BLOCKS_4K, ONE_CABLE, blocks=512)
+    assert pair.move(shuffle=False) == "ok"
+    contiguous = pair.writes()
     assert 0 < contiguous <= 2 * BLOCKS_4K.num_layers
-    assert ends.move() == "ok"
-    assert ends.writes() - contiguous <= 5 * BLOCKS_4K.num_layers
+    assert pair.move() == "ok"
+    assert pair.writes() - contiguous <= 5 * BLOCKS_4K.num_layers
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(4, 2), (2, 8)])
@@ -143,7 +143,7 @@ def test_head_slices_take_at_most_one_write_for_64_kib(fabric, prefill, decode):
         sender.ready("id")
     for receiver in receivers:
         receiver.expect("id", dst, tokens, timeout=60)
-    assert {end.outcome("id") for end in senders + receivers} == {"ok"}
+    assert {each.outcome("id") for each in senders + receivers} == {"ok"}
     assert all(receiver.holds(dst, tokens) for receiver in receivers)
     for sender in senders:
         assert sender.on("id", "nbytes") / sender.metric("kvxfer_writes_total") >= 64 << 10
@@ -157,12 +157,12 @@ def test_a_pool_in_several_regions_moves_with_every_network_setting(fabric):
     settings = {"mtu": 2048, "traffic_class": 104, "service_level": 3, "relaxed_ordering": False}
     networks = [replace(each, gid_index=1, ib_timeout=15, **settings) for each in ONE_CABLE]
     spec = CacheSpec(1, 1, 112, 64, "bfloat16")
-    ends = Ends(fabric, spec, networks, blocks=128)
-    ends.receiver.run(limit_regions, 1 << 20)
-    ends.receiver.start("Receiver", spec, 128, Path("rdma"), network=networks[1])
-    assert ends.move(shuffle=False) == "ok"
-    assert ends.writes() == 2 + 3  # K and V, cut at the three borders in 3.5 MiB
-    assert "MTU 2048" in ends.why()
+    pair = Pair(fabric, spec, networks, blocks=128)
+    pair.receiver.run(limit_regions, 1 << 20)
+    pair.receiver.start("Receiver", spec, 128, Path("rdma"), network=networks[1])
+    assert pair.move(shuffle=False) == "ok"
+    assert pair.writes() == 2 + 3  # K and V, cut at the three borders in 3.5 MiB
+    assert "MTU 2048" in pair.why()
 
 
 def test_a_nic_proves_that_it_reads_memory_and_says_what_it_cannot_use(fabric):

@@ -1,4 +1,4 @@
-"""The native lanes over queue pairs with no NIC: keys, splitting, packing and write counts."""
+"""The native workers over queue pairs with no NIC: keys, splitting, packing and write counts."""
 
 import ctypes
 import mmap
@@ -11,6 +11,7 @@ import pytest
 from kvxfer import CacheSpec, KVCache, TransferError
 from kvxfer.bench.rdma_rig import Rig
 from kvxfer.gpu.driver import call, on_device
+from kvxfer.native._core import Span
 from kvxfer.transport.rdma import gpu
 from kvxfer.transport.rdma.pool import Pool
 from kvxfer.workload.pattern import Pattern
@@ -26,7 +27,7 @@ def shuffled(count, seed):
 
 
 def copy_by_cuda(target, source, size):
-    with on_device(0):  # a host pool's lane has no context
+    with on_device(0):  # a host pool's worker has no context
         call("cuMemcpy", target, source, size)
         call("cuStreamSynchronize", 0)
 
@@ -48,9 +49,9 @@ def move(verbs, src, dst, tables, *, way="auto", max_write=1 << 30, spans_change
         (sent,), (received,) = rig.sender.native.counters(), rig.receiver.native.counters()
     if len(src.spec.held_groups[0].heads) >= len(dst.spec.held_groups[0].heads):
         assert Pattern(dst).check("request", tables[1], num_tokens) is None
-    assert sent[0] == received[0]
-    assert (bool(sent[1]), bool(sent[2])) == (bool(received[1]), bool(received[2]))
-    return dict(zip(("bytes", "direct", "packed", "writes"), sent, strict=False)), spans, wire
+    assert sent.nbytes == received.nbytes
+    assert (bool(sent.direct), bool(sent.packed)) == (bool(received.direct), bool(received.packed))
+    return sent, spans, wire
 
 
 def test_a_pool_over_the_region_limit_is_split_with_the_right_keys(verbs):
@@ -60,7 +61,7 @@ def test_a_pool_over_the_region_limit_is_split_with_the_right_keys(verbs):
     tables = np.arange(0, 120, dtype=np.int32), np.arange(8, 128, dtype=np.int32)
     counters, spans, _ = move(verbs, src, dst, tables)
     assert len(spans[1]) == 4
-    assert counters["writes"] == 2 + 3 + 3  # K and V, cut at each side's three borders
+    assert counters.writes == 2 + 3 + 3  # K and V, cut at each side's three borders
 
 
 @pytest.mark.parametrize("scattered", [False, True])
@@ -68,31 +69,33 @@ def test_no_write_is_longer_than_the_ports_allow(verbs, scattered):
     src, dst = (KVCache.allocate(replace(BLOCKS_4K, num_layers=2), 300) for _ in "ab")
     table = shuffled(300, 0) if scattered else np.arange(300, dtype=np.int32)
     counters, _, wire = move(verbs, src, dst, (table, table), max_write=64 * KIB)
-    assert bool(counters["packed"]) == scattered
+    assert bool(counters.packed) == scattered
     assert max(wire.sizes) == 64 * KIB
 
 
 def test_more_writes_than_the_send_queue_holds_wait_for_room(verbs):
     src, dst = (KVCache.allocate(replace(BLOCKS_16K, head_dim=64), 400) for _ in "ab")
     counters, _, _ = move(verbs, src, dst, (shuffled(400, 0), shuffled(400, 1)), max_write=4 * KIB)
-    assert counters["direct"] and counters["writes"] > 8000
+    assert counters.direct and counters.writes > 8000
 
 
 def test_a_write_outside_the_peers_stated_memory_is_never_posted(verbs):
     src, dst = (KVCache.allocate(BLOCKS_16K, 16) for _ in "ab")
 
     def one_byte_short(spans):
-        return spans[0], [spans[1][0]._replace(size=spans[1][0].size - 1)]
+        span = spans[1][0]
+        return spans[0], [Span(span.address, span.size - 1, span.iova, span.key)]
 
     with pytest.raises(TransferError, match=r"VIOLATED.*outside the receiver's"):
         move(verbs, src, dst, (shuffled(16, 0), shuffled(16, 1)), spans_change=one_byte_short)
 
 
-def test_a_failed_write_breaks_the_lane(verbs):
+def test_a_failed_write_breaks_the_worker(verbs):
     src, dst = (KVCache.allocate(BLOCKS_16K, 16) for _ in "ab")
 
     def wrong_key(spans):
-        return spans[0], [spans[1][0]._replace(key=77)]
+        span = spans[1][0]
+        return spans[0], [Span(span.address, span.size, span.iova, key=77)]
 
     with pytest.raises(TransferError, match="BROKEN: RDMA failed"):
         move(verbs, src, dst, (shuffled(16, 0), shuffled(16, 1)), spans_change=wrong_key)
@@ -107,8 +110,8 @@ def test_blocks_of_4_kib_take_few_writes(verbs, pattern):
     if pattern != "shuffled":
         tables = [np.sort(table) for table in tables]
     counters, _, _ = move(verbs, src, dst, tables)
-    assert counters["writes"] <= 24 * (2 if pattern == "contiguous" else 5)
-    assert bool(counters["direct"]) == (pattern == "contiguous")
+    assert counters.writes <= 24 * (2 if pattern == "contiguous" else 5)
+    assert bool(counters.direct) == (pattern == "contiguous")
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(4, 2), (2, 8)])
@@ -116,7 +119,7 @@ def test_head_slices_of_llama_70b_take_at_most_one_write_for_64_kib(verbs, prefi
     spec = CacheSpec(4, 8, 128, 16, "bfloat16")  # each of its 80 layers is cut the same way
     src, dst = (KVCache.allocate(replace(spec, tp_size=size), 256) for size in (prefill, decode))
     counters, _, _ = move(verbs, src, dst, (shuffled(256, 0), shuffled(256, 1)))
-    assert counters["bytes"] / counters["writes"] >= 64 * KIB
+    assert counters.nbytes / counters.writes >= 64 * KIB
 
 
 def gpu_cache(kind, spec, num_blocks):
@@ -143,7 +146,7 @@ def gpu_cache(kind, spec, num_blocks):
 def test_gpu_pools_move_by_each_way(verbs, way, kinds, spec):
     src, dst = (gpu_cache(kind, spec, 96) for kind in kinds)
     counters, spans, _ = move(verbs, src, dst, (shuffled(96, 0), shuffled(96, 1)), way=way)
-    assert bool(counters["direct"]) == (way != "staged" and spec is BLOCKS_16K)
+    assert bool(counters.direct) == (way != "staged" and spec is BLOCKS_16K)
     assert bool(spans[1]) == (way != "staged")
 
 
@@ -182,6 +185,6 @@ def test_a_48_mib_view_from_the_expandable_allocator_moves_by_dmabuf(verbs):
     assert_exports(dst.memory)
     table = np.arange(6144, dtype=np.int32)
     counters, _, _ = move(verbs, src, dst, (table, table), way="dmabuf")
-    assert counters["bytes"] == 48 << 20 and counters["direct"]
+    assert counters.nbytes == 48 << 20 and counters.direct
     del src, dst, views
     torch.cuda.empty_cache()

@@ -1,6 +1,7 @@
 // The part of a kernel call that is too slow in Python: reading tensors, and filling in a launch.
 // Tensors are read through DLPack's C exchange API, so this needs neither torch nor CUDA to build.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
@@ -85,9 +86,9 @@ nb::object signature(nb::tuple tensors, size_t data_from) {
 class Launch {
  public:
   using Address = std::pair<size_t, int64_t>;  // which tensor, and how many bytes into it
+  using EntryPoint = std::function<uintptr_t(const char*)>;  // finds a function of the driver
 
-  // `entry_point` returns the address of the driver's function of a given name.
-  Launch(nb::callable entry_point, uintptr_t context, uintptr_t function, uint32_t blocks,
+  Launch(const EntryPoint& entry_point, uintptr_t context, uintptr_t function, uint32_t blocks,
          uint32_t threads, uint32_t shared_bytes, bool early_start, std::vector<Address> addresses,
          std::vector<int64_t> constants)
       : context_(context),
@@ -96,7 +97,7 @@ class Launch {
         addresses_(std::move(addresses)),
         constants_(std::move(constants)) {
     const auto find = [&](auto*& pointer, const char* name) {
-      pointer = reinterpret_cast<decltype(+pointer)>(nb::cast<uintptr_t>(entry_point(name)));
+      pointer = reinterpret_cast<decltype(+pointer)>(entry_point(name));
     };
     find(launch_, "cuLaunchKernelEx");
     find(get_context_, "cuCtxGetCurrent");
@@ -165,7 +166,7 @@ NB_MODULE(_launcher, m) {
         "Encode shapes, strides, dtypes, devices, and the alignment of `tensors[data_from:]`.\n\n"
         "None if one is no dense tensor of up to five axes.");
   nb::class_<Launch>(m, "Launch")
-      .def(nb::init<nb::callable, uintptr_t, uintptr_t, uint32_t, uint32_t, uint32_t,
+      .def(nb::init<Launch::EntryPoint, uintptr_t, uintptr_t, uint32_t, uint32_t, uint32_t,
                     bool, std::vector<Launch::Address>, std::vector<int64_t>>(),
            "entry_point"_a, "context"_a, "function"_a, "blocks"_a, "threads"_a, "shared_bytes"_a,
            "early_start"_a, "addresses"_a, "constants"_a)

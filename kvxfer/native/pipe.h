@@ -20,7 +20,7 @@ class Pipe {
   virtual void interrupt() = 0;
 };
 
-std::unique_ptr<Pipe> make_socket_pipe(int fd);
+std::unique_ptr<Pipe> make_socket_pipe(int fd);  // the caller keeps it open meanwhile
 std::unique_ptr<Pipe> make_ring_pipe(SharedBytes ring);
 
 }  // namespace kvxfer

@@ -7,9 +7,10 @@ namespace {
 
 class PullWorker : public Worker {
   void run(Channel& channel, Copier& copier) override {
-    if (copier.device()) return run_on_device(channel, copier, *copier.device());
+    const bool copies = !channel.sending();
+    if (copies && copier.device()) return run_on_device(channel, copier, *copier.device());
     while (auto slice = channel.wait()) {
-      copier.copy(*slice, kDirect);
+      if (copies) copier.copy(*slice, kDirect);
       channel.finish(*slice, *this, copier);
     }
   }
@@ -46,15 +47,8 @@ class PullWorker : public Worker {
   }
 };
 
-class ChecksumWorker : public Worker {
-  void run(Channel& channel, Copier& copier) override {
-    while (auto slice = channel.wait()) channel.finish(*slice, *this, copier);
-  }
-};
-
 }  // namespace
 
 std::unique_ptr<Worker> make_pull_worker() { return std::make_unique<PullWorker>(); }
-std::unique_ptr<Worker> make_checksum_worker() { return std::make_unique<ChecksumWorker>(); }
 
 }  // namespace kvxfer

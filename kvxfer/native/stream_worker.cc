@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <climits>
 
-#include "pipe.h"
 #include "workers.h"
 
 namespace kvxfer {
@@ -100,12 +99,8 @@ class StreamWorker : public Worker {
 
 }  // namespace
 
-std::unique_ptr<Worker> make_socket_worker(const Channel& channel, int fd) {
-  return std::make_unique<StreamWorker>(channel, make_socket_pipe(fd));
-}
-
-std::unique_ptr<Worker> make_ring_worker(const Channel& channel, SharedBytes ring) {
-  return std::make_unique<StreamWorker>(channel, make_ring_pipe(ring));
+std::unique_ptr<Worker> make_stream_worker(const Channel& channel, std::unique_ptr<Pipe> pipe) {
+  return std::make_unique<StreamWorker>(channel, std::move(pipe));
 }
 
 }  // namespace kvxfer

@@ -3,9 +3,10 @@
 import itertools
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvxfer.cache.memory import Memory, View
@@ -155,11 +156,17 @@ class Builder:
         fields |= {"doorbell": doorbell, "own_doorbell": own_doorbell}
         return Channel(mode=mode, native=native, cleanup=self.cleanup, detail=detail, **fields)
 
-    def build_stream(self, detail: str, **fields: Any) -> Channel:
-        """As `build`, for workers that send frames through sockets or rings."""
+    async def build_stream(
+        self, detail: str, pipes: Iterable[_core.Pipe], **fields: Any
+    ) -> Channel:
+        """As `build`, with a worker that sends or receives frames on each socket or ring."""
         if staged := self.resources.device is not None:
             detail += ", GPU memory staged through pinned buffers"
-        return self.build(Mode.STREAM, tuning.stream(self.layout, staged=staged), detail, **fields)
+        numbers = tuning.stream(self.layout, staged=staged)
+        channel = self.build(Mode.STREAM, numbers, detail, **fields)
+        for pipe in pipes:
+            channel.native.add(await off_thread(partial(_core.stream_worker, channel.native, pipe)))
+        return channel
 
     def _layers(self, theirs: Sequence[int] | None) -> list[_core.Layer]:
         """Return the layout map's layers, with addresses in place of regions and offsets."""

@@ -33,7 +33,7 @@ async def offer_pool(
         Mode.PULL, numbers, detail, doorbell=doorbell, control_socket=passer.socket
     )
     if builder.checksum:
-        channel.native.add(_core.checksum_worker())
+        channel.native.add(_core.pull_worker())
     return channel
 
 

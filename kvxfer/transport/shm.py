@@ -1,14 +1,12 @@
 """Between processes of one host, through shared memory."""
 
 import os
-from functools import partial
 
 from kvxfer.cache.hostmem import Mapping, SharedMemory
 from kvxfer.native import _core
 from kvxfer.transport.base import Builder, Channel, Exchange, Transport, Unusable
 from kvxfer.transport.fd_passing import FdPasser, meet
 from kvxfer.transport.pull import offer_pool, pull_pool
-from kvxfer.transport.threads import off_thread
 from kvxfer.transport.tuning import RING_BYTES, RINGS
 
 
@@ -53,8 +51,5 @@ async def _open_rings(
     if (await exchange({"marks": marks}))["marks"] != marks or {*map(len, marks)} != {16}:
         raise Unusable("a test read of the shared ring gave other bytes")
     detail = "through a shared ring, as the pool cannot be mapped"
-    channel = builder.build_stream(detail, control_socket=passer.socket)
-    native = channel.native
-    for ring in rings:
-        native.add(await off_thread(partial(_core.ring_worker, native, ring.map)))
-    return channel
+    pipes = (_core.ring_pipe(ring.map) for ring in rings)
+    return await builder.build_stream(detail, pipes, control_socket=passer.socket)

@@ -11,7 +11,6 @@ from kvxfer.errors import SetupError
 from kvxfer.native import _core
 from kvxfer.settings import MAX_TCP_STREAMS
 from kvxfer.transport.base import Builder, Channel, Exchange, Resources, Transport, Unusable
-from kvxfer.transport.threads import off_thread
 from kvxfer.transport.tuning import TCP_STREAMS
 from kvxfer.util import checks, forks
 
@@ -56,14 +55,12 @@ class Tcp(Transport):
         except TimeoutError:
             raise Unusable("no stream reached the data port; is it open?") from None
 
-        channel = builder.build_stream(f"{count} stream{'s' * (count > 1)}")
-        native = channel.native
+        limit_ms = min(int(network.peer_timeout * 1000), 2**31 - 1)
         for stream in streams:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            limit_ms = min(int(network.peer_timeout * 1000), 2**31 - 1)
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
-            native.add(await off_thread(partial(_core.socket_worker, native, stream.fileno())))
-        return channel
+        pipes = (_core.socket_pipe(stream.fileno()) for stream in streams)
+        return await builder.build_stream(f"{count} stream{'s' * (count > 1)}", pipes)
 
     def close(self) -> None:
         if self._listener:

@@ -71,7 +71,7 @@ class Path {
 
 // This thread's vector of a row of K, or of V.
 template <int BYTES, int HEADS, int VECTORS, int PAGE_SIZE>
-struct Piece {
+struct RowVector {
   bool exists;
   const u8* from;
   u8* to;
@@ -99,8 +99,8 @@ extern "C" __global__ void store(const Params p) {
   const i64 token = item / ROW;
   const int vector = item % ROW;
   if (token >= p.tokens) return;
-  Piece<K_BYTES, K_HEADS, K_VECTORS, K_PAGE_SIZE> k;
-  Piece<V_BYTES, V_HEADS, V_VECTORS, V_PAGE_SIZE> v;
+  RowVector<K_BYTES, K_HEADS, K_VECTORS, K_PAGE_SIZE> k;
+  RowVector<V_BYTES, V_HEADS, V_VECTORS, V_PAGE_SIZE> v;
   k.locate(p.k, p.k_pool, p.k_strides, token, vector);
   v.locate(p.v, p.v_pool, p.v_strides, token, vector);
 #if APPEND

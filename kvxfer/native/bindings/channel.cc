@@ -4,12 +4,6 @@
 
 namespace kvxfer {
 
-static std::unique_ptr<Worker> ring_worker(const Channel& channel, nb::handle ring) {
-  const SharedBytes bytes = hold(ring, PyBUF_WRITABLE);
-  nb::gil_scoped_release unlocked;
-  return make_ring_worker(channel, bytes);
-}
-
 void bind_channel(nb::module_& m) {
   nb::class_<Strides>(m, "Strides")
       .def(nb::init<i64, i64, i64, i64>(), "block"_a, "row"_a, "head"_a, "item"_a);
@@ -45,11 +39,12 @@ void bind_channel(nb::module_& m) {
           spans.emplace_back(layer.started_ns * 1e-9, layer.ended_ns * 1e-9);
         return spans;
       });
+  nb::class_<Pipe>(m, "Pipe");
+  m.def("socket_pipe", &make_socket_pipe, "fd"_a);
+  m.def("ring_pipe", [](nb::handle ring) { return make_ring_pipe(hold(ring, PyBUF_WRITABLE)); });
   nb::class_<Worker>(m, "Worker");
   m.def("pull_worker", &make_pull_worker);
-  m.def("checksum_worker", &make_checksum_worker);
-  m.def("socket_worker", &make_socket_worker, "channel"_a, "fd"_a, WithoutGil());
-  m.def("ring_worker", &ring_worker, "channel"_a, "ring"_a);
+  m.def("stream_worker", &make_stream_worker, "channel"_a, "pipe"_a, WithoutGil());
   nb::class_<Channel>(m, "Channel")
       .def(nb::init<u64, std::vector<Layer>, bool, Tuning, bool, bool, bool, const ProgressTable*,
                     u32, std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(),

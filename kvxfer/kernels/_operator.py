@@ -26,7 +26,8 @@ class Operator:
     `planner(*tensors, *options, alignment=)` checks the arguments and returns the `Run` for all
     calls with those shapes, strides, dtypes, devices and options. It must keep no tensor. Index
     tensors come first; `alignment` is what the addresses from `data_from` on share, up to 16.
-    The `floats` are no part of a plan, so they may differ from layer to layer at no cost.
+    The `floats` are no part of a plan, so they may differ from layer to layer at no cost. A planner
+    or a twin may take several tensors as one NamedTuple.
     """
 
     def __init__(
@@ -39,16 +40,16 @@ class Operator:
         floats: Sequence[str] = (),
     ) -> None:
         parameters = inspect.signature(planner).parameters.values()
-        self._names = [p.name for p in parameters if p.annotation is Tensor]
+        self._names = [name for p in parameters for name in _tensor_names(p)]
         self._data_from = self._names.index(data_from)
-        self._planner = planner
+        self._planner = _flattened(planner)
         self._writes = writes
         self._plans: dict[tuple[bytes | None, tuple[Any, ...]], Run] = {}
 
         options = [
             f"{p.annotation.__name__} {p.name}"
             for p in parameters
-            if p.annotation is not Tensor and p.kind is not p.KEYWORD_ONLY
+            if not _tensor_names(p) and p.kind is not p.KEYWORD_ONLY
         ]
         self._op = self._register(name, options, floats)
 
@@ -104,6 +105,7 @@ class Operator:
 
 def on_cpu(twin: Callable[..., None]) -> Run:
     """The `Run` that calls `twin(*tensors, *floats)`."""
+    twin = _flattened(twin)
 
     def run(tensors: tuple[Tensor, ...], floats: tuple[float, ...]) -> None:
         with torch.no_grad():
@@ -114,3 +116,17 @@ def on_cpu(twin: Callable[..., None]) -> Run:
 
 def nothing(*_: object) -> None:
     """The `Run` of an empty batch."""
+
+
+def _tensor_names(parameter: inspect.Parameter) -> Sequence[str]:
+    kind = parameter.annotation
+    return (parameter.name,) if kind is Tensor else getattr(kind, "_fields", ())
+
+
+def _flattened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, taking the fields of its NamedTuple parameter one by one."""
+    for at, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if (end := at + len(_tensor_names(parameter))) > at + 1:
+            group = parameter.annotation
+            return lambda *a, **named: function(*a[:at], group(*a[at:end]), *a[end:], **named)
+    return function

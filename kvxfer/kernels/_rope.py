@@ -10,7 +10,7 @@ from torch import Tensor
 from kvxfer.kernels import _checks, _twins
 from kvxfer.kernels._launch import C_TYPES, in_order, index_types, prepare, vector_length
 from kvxfer.kernels._operator import Operator, Run, nothing, on_cpu
-from kvxfer.kernels._views import rows_and_pool, slots
+from kvxfer.kernels._views import Fused, rows_and_pool, slots
 
 
 def rope(
@@ -97,20 +97,9 @@ def _plan_rope(
 
 
 def _plan_rope_store(
-    positions: Tensor,
-    indices: Tensor,
-    cos_sin_cache: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    is_neox: bool,
-    scaled: bool,
-    *,
-    alignment: int,
-    scales: Sequence[Tensor] = (),
+    tensors: Fused, is_neox: bool, scaled: bool, *, alignment: int, scales: Sequence[Tensor] = ()
 ) -> Run:
+    positions, indices, cos_sin_cache, q, k, v, k_cache, v_cache = tensors
     _check_rotation(positions, cos_sin_cache, q, k)
     _checks.shape("v", v, *k.shape)
     _checks.same_dtype("v", v, "k", k)
@@ -128,28 +117,15 @@ def _plan_rope_store(
             _checks.shape(name, scale, k.shape[1])
     if q.is_cpu:
         twin = functools.partial(_twins.rope_store, is_neox=is_neox)
-        return on_cpu((lambda *args: twin(*args[2:], *args[:2])) if scales else twin)
+        return on_cpu((lambda *args: twin(Fused(*args[2:]), *args[:2])) if scales else twin)
     indexes = {"positions": positions, "indices": indices}
     return _launch(scales, indexes, cos_sin_cache, [q, k, v, k_pool, v_pool], is_neox, alignment)
 
 
 def _plan_rope_store_scaled(
-    k_scale: Tensor,
-    v_scale: Tensor,
-    positions: Tensor,
-    indices: Tensor,
-    cos_sin_cache: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    is_neox: bool,
-    *,
-    alignment: int,
+    k_scale: Tensor, v_scale: Tensor, tensors: Fused, is_neox: bool, *, alignment: int
 ) -> Run:
-    tensors = positions, indices, cos_sin_cache, q, k, v, k_cache, v_cache
-    return _plan_rope_store(*tensors, is_neox, True, alignment=alignment, scales=(k_scale, v_scale))
+    return _plan_rope_store(tensors, is_neox, True, alignment=alignment, scales=(k_scale, v_scale))
 
 
 def _launch(

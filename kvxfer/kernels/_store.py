@@ -9,7 +9,7 @@ from torch import Tensor
 from kvxfer.kernels import _checks, _twins
 from kvxfer.kernels._launch import in_order, index_types, prepare, vector_length
 from kvxfer.kernels._operator import Operator, Run, nothing, on_cpu
-from kvxfer.kernels._views import rows_and_pool, slots, token_major
+from kvxfer.kernels._views import Pages, rows_and_pool, slots, token_major
 
 _THREADS = 128
 
@@ -89,11 +89,7 @@ def _plan_store(
 
 
 def _plan_append_pair(
-    batch_indices: Tensor,
-    positions: Tensor,
-    kv_indices: Tensor,
-    kv_indptr: Tensor,
-    kv_last_page_len: Tensor,
+    tables: Pages,
     k: Tensor,
     v: Tensor,
     paged_k_cache: Tensor,
@@ -115,37 +111,20 @@ def _plan_append_pair(
         _checks.same_dtype(name, cache, part.lower(), rows)
         pages, page_size = token_major(cache, kv_layout).shape[:2]
         _checks.positive(name, "a page size", page_size)
-    return _plan_append(
-        (batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len),
-        (k, v),
-        (token_major(paged_k_cache, kv_layout), token_major(paged_v_cache, kv_layout)),
-        kv_layout,
-        alignment,
-        v_offset,
-    )
+    pools = token_major(paged_k_cache, kv_layout), token_major(paged_v_cache, kv_layout)
+    return _plan_append(tables, (k, v), pools, kv_layout, alignment, v_offset)
 
 
 def _plan_append_stacked(
-    batch_indices: Tensor,
-    positions: Tensor,
-    kv_indices: Tensor,
-    kv_indptr: Tensor,
-    kv_last_page_len: Tensor,
-    k: Tensor,
-    v: Tensor,
-    paged_kv_cache: Tensor,
-    kv_layout: str,
-    *,
-    alignment: int,
+    tables: Pages, k: Tensor, v: Tensor, paged_kv_cache: Tensor, kv_layout: str, *, alignment: int
 ) -> Run:
     middle = ("heads", "page_size") if kv_layout == "HND" else ("page_size", "heads")
     _checks.shape("paged_kv_cache", paged_kv_cache, "pages", 2, *middle, "dim")
     v_offset = paged_kv_cache.stride(1) * paged_kv_cache.itemsize
-    tables = batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len
     k_cache, v_cache = paged_kv_cache.unbind(1)
     alignment = math.gcd(alignment, v_offset)
     pair = _plan_append_pair(
-        *tables, k, v, k_cache, v_cache, kv_layout, alignment=alignment, v_offset=v_offset
+        tables, k, v, k_cache, v_cache, kv_layout, alignment=alignment, v_offset=v_offset
     )
     if k.is_cpu:
         return on_cpu(lambda *tensors: pair((*tensors[:-1], *tensors[-1].unbind(1)), ()))
@@ -153,17 +132,7 @@ def _plan_append_stacked(
 
 
 def _plan_append_mla(
-    batch_indices: Tensor,
-    positions: Tensor,
-    kv_indices: Tensor,
-    kv_indptr: Tensor,
-    kv_last_page_len: Tensor,
-    ckv: Tensor,
-    kpe: Tensor,
-    ckv_cache: Tensor,
-    kpe_cache: Tensor,
-    *,
-    alignment: int,
+    tables: Pages, ckv: Tensor, kpe: Tensor, ckv_cache: Tensor, kpe_cache: Tensor, *, alignment: int
 ) -> Run:
     _checks.shape("ckv", ckv, "tokens", "width")
     _checks.shape("kpe", kpe, len(ckv), "width")
@@ -172,39 +141,28 @@ def _plan_append_mla(
     _checks.positive("ckv_cache", "a page size", ckv_cache.shape[1])
     _checks.same_dtype("ckv_cache", ckv_cache, "ckv", ckv)
     _checks.same_dtype("kpe_cache", kpe_cache, "kpe", kpe)
-    return _plan_append(
-        (batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len),
-        (ckv.unsqueeze(1), kpe.unsqueeze(1)),
-        (ckv_cache.unsqueeze(2), kpe_cache.unsqueeze(2)),
-        "NHD",
-        alignment,
-    )
+    rows = ckv.unsqueeze(1), kpe.unsqueeze(1)
+    pools = ckv_cache.unsqueeze(2), kpe_cache.unsqueeze(2)
+    return _plan_append(tables, rows, pools, "NHD", alignment)
 
 
 def _plan_append(
-    tables: Sequence[Tensor],
+    tables: Pages,
     rows: Sequence[Tensor],
     pools: Sequence[Tensor],
     layout: str,
     alignment: int,
     v_offset: int | None = None,
 ) -> Run:
-    batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len = tables
-    _checks.index("batch_indices", batch_indices, len(rows[0]))
-    _checks.index("positions", positions, len(rows[0]))
-    _checks.index("kv_indices", kv_indices, "pages")
-    requests = _checks.indptr("kv_indptr", kv_indptr)
-    _checks.index("kv_last_page_len", kv_last_page_len, requests)
-    if positions.is_cpu:
+    _checks.index("batch_indices", tables.batch_indices, len(rows[0]))
+    _checks.index("positions", tables.positions, len(rows[0]))
+    _checks.index("kv_indices", tables.kv_indices, "pages")
+    requests = _checks.indptr("kv_indptr", tables.kv_indptr)
+    _checks.index("kv_last_page_len", tables.kv_last_page_len, requests)
+    if tables.positions.is_cpu:
         return on_cpu(functools.partial(_twins.append, layout=layout))
-    indexes = {
-        "batch_indices": batch_indices,
-        "positions": positions,
-        "kv_indices": kv_indices,
-        "kv_indptr": kv_indptr,
-        "kv_last_page_len": kv_last_page_len,
-    }
-    return _copy(indexes, [requests, len(kv_indices)], rows, pools, alignment, v_offset)
+    limits = [requests, len(tables.kv_indices)]
+    return _copy(tables._asdict(), limits, rows, pools, alignment, v_offset)
 
 
 def _copy(

@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvxfer.kernels import _checks
 from kvxfer.kernels._counter import count_on_cpu
-from kvxfer.kernels._views import rows_and_pool, slots, token_major
+from kvxfer.kernels._views import Fused, Pages, rows_and_pool, slots, token_major
 
 
 def store(indices: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
@@ -18,17 +18,9 @@ def store(indices: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tenso
 
 
 def append(
-    batch_indices: Tensor,
-    positions: Tensor,
-    kv_indices: Tensor,
-    kv_indptr: Tensor,
-    _kv_last_page_len: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    layout: str,
+    tables: Pages, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, layout: str
 ) -> None:
+    batch_indices, positions, kv_indices, kv_indptr, _ = tables
     k_pool, v_pool = token_major(k_cache, layout), token_major(v_cache, layout)
     pages, page_size = k_pool.shape[:2]
     requests, positions = batch_indices.long(), positions.long()
@@ -76,18 +68,9 @@ def rope(positions: Tensor, cos_sin_cache: Tensor, q: Tensor, k: Tensor, is_neox
 
 
 def rope_store(
-    positions: Tensor,
-    indices: Tensor,
-    cos_sin_cache: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k_scale: float | Tensor,
-    v_scale: float | Tensor,
-    is_neox: bool,
+    tensors: Fused, k_scale: float | Tensor, v_scale: float | Tensor, is_neox: bool
 ) -> None:
+    positions, indices, cos_sin_cache, q, k, v, k_cache, v_cache = tensors
     k_pool, v_pool = rows_and_pool("k", k, k_cache)[1], rows_and_pool("v", v, v_cache)[1]
     positions, indices = positions.long(), indices.long()
     known = (positions >= 0) & (positions < len(cos_sin_cache))

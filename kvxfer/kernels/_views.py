@@ -1,8 +1,32 @@
 """What kernels see: rows `[tokens, heads, dim]`, pools `[pages, tokens, heads, dim]`."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Pages(NamedTuple):
+    """The tables by which an append finds each row's slot."""
+
+    batch_indices: Tensor
+    positions: Tensor
+    kv_indices: Tensor
+    kv_indptr: Tensor
+    kv_last_page_len: Tensor
+
+
+class Fused(NamedTuple):
+    """The tensors of `rope_store`."""
+
+    positions: Tensor
+    indices: Tensor
+    cos_sin_cache: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
 
 
 def rows_and_pool(name: str, rows: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:

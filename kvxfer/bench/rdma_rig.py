@@ -9,7 +9,6 @@ from kvxfer.cache.memory import Memory
 from kvxfer.errors import TransferError
 from kvxfer.gpu.device import open_device
 from kvxfer.native import _core, _fake_verbs
-from kvxfer.native._core import Span
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import Table, count_segments, plan
 from kvxfer.protocol.choice import Mode
@@ -35,7 +34,7 @@ class Rig(ExitStack):
         dst: Memory,
         *,
         write: int = 0,
-        spans: tuple[Sequence[Span], Sequence[Span]] | None = None,
+        spans: tuple[Sequence[_core.Span], Sequence[_core.Span]] | None = None,
         staged: bool = False,
         max_write: int = 1 << 30,
     ) -> None:
@@ -82,7 +81,7 @@ class Rig(ExitStack):
 
     def _side(
         self, memory: Memory, peer_addresses: Sequence[int] | None, staged: bool, sending: bool
-    ) -> tuple[Channel, _core.QueuePair, Span]:
+    ) -> tuple[Channel, _core.QueuePair, _core.Span]:
         device = None if memory.gpu is None else open_device(memory.gpu)
         resources = Resources(memory, Network(), self._events, device, self._table, None, False)
         builder = Builder(resources, self._layout, sending=sending)
@@ -92,9 +91,9 @@ class Rig(ExitStack):
         self._buffers.append(buffer)
         self.enter_context(builder.cleanup)
         queue = _core.QueuePair(self._cable.ibv_qp(sending), _fake_verbs.LIBRARY)
-        return channel, queue, Span(buffer.address, buffer.size, buffer.address, BOUNCE_KEY)
+        return channel, queue, _core.Span(buffer.address, buffer.size, buffer.address, BOUNCE_KEY)
 
 
-def _whole(memory: Memory) -> list[Span]:
+def _whole(memory: Memory) -> list[_core.Span]:
     ranges = merge_overlaps(zip(memory.addresses, memory.placement.region_sizes, strict=True))
-    return [Span(address, size, address, 1) for address, size in ranges]
+    return [_core.Span(address, size, address, 1) for address, size in ranges]

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from kvxfer.kernels import _checks
 from kvxfer.kernels._launcher import signature, use_tensor_type
 
+T = TypeVar("T")
 Run = Callable[[tuple[Tensor, ...], tuple[float, ...]], None]
 """Does a planned call, given its tensors and its float arguments."""
 
@@ -123,7 +124,7 @@ def _tensor_names(parameter: inspect.Parameter) -> Sequence[str]:
     return (parameter.name,) if kind is Tensor else getattr(kind, "_fields", ())
 
 
-def _flattened(function: Callable[..., Any]) -> Callable[..., Any]:
+def _flattened(function: Callable[..., T]) -> Callable[..., T]:
     """Return `function`, taking the fields of its NamedTuple parameter one by one."""
     for at, parameter in enumerate(inspect.signature(function).parameters.values()):
         if (end := at + len(_tensor_names(parameter))) > at + 1:

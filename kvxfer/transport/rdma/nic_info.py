@@ -5,7 +5,7 @@ from ipaddress import IPv6Address
 from typing import Any, NamedTuple
 
 from kvxfer.errors import printable
-from kvxfer.native._core import Span
+from kvxfer.native import _core
 from kvxfer.settings import MTUS
 from kvxfer.transport.rdma.gids import KINDS, Gid
 from kvxfer.util import checks
@@ -14,12 +14,12 @@ Pair = tuple[int, int]
 """A NIC of the sender's and one of the receiver's, by their places in the lists of NICs."""
 
 
-def span_to_wire(span: Span) -> tuple[int, int, int, int]:
+def span_to_wire(span: _core.Span) -> tuple[int, int, int, int]:
     return span.address, span.size, span.iova, span.key
 
 
-def span_from_wire(row: Sequence[Any]) -> Span:
-    return Span(
+def span_from_wire(row: Sequence[Any]) -> _core.Span:
+    return _core.Span(
         address=checks.integer("an address", row[0], 0, 2**63),
         size=checks.integer("a size", row[1], 1, 2**50),
         iova=checks.integer("an address", row[2], 0, 2**63),
@@ -65,7 +65,7 @@ def merge_overlaps(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return [(start, stop - start) for start, stop in merged]
 
 
-def check_cover(spans: Sequence[Span], regions: Iterable[tuple[int, int]]) -> None:
+def check_cover(spans: Sequence[_core.Span], regions: Iterable[tuple[int, int]]) -> None:
     """Raise ValueError unless the spans, in their order, are exactly the regions' bytes."""
     rest = iter(spans)
     for address, size in merge_overlaps(regions):

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from kvxfer.cache.memory import Memory
 from kvxfer.errors import SetupError
-from kvxfer.native._core import Span
+from kvxfer.native import _core
 from kvxfer.transport.rdma import gpu
 from kvxfer.transport.rdma.nic import Nic, VerbsError, host_memory_advice
 from kvxfer.transport.rdma.nic_info import merge_overlaps
@@ -21,7 +21,7 @@ class Pool:
 
     def __init__(self, memory: Memory, nics: Sequence[Nic], asked: str, *, writable: bool) -> None:
         self._memory, self._writable = memory, writable
-        self._spans: dict[Nic, list[Span]] = {}
+        self._spans: dict[Nic, list[_core.Span]] = {}
         self._undo = ExitStack()
         self.refusals: list[str] = []
         """Why better ways than the one in use failed."""
@@ -40,7 +40,7 @@ class Pool:
         other = "" if memory.gpu is None else ". gpu_memory=staged works without GPUDirect"
         raise SetupError(f"a pool of {size} bytes in {where}: {self.refusals[-1]}{other}")
 
-    def spans(self, nic: Nic) -> list[Span]:
+    def spans(self, nic: Nic) -> list[_core.Span]:
         """Return the pool's ranges on a NIC, in order, registering them if that is still to do."""
         if nic not in self._spans:
             with ExitStack() as undo:
@@ -52,7 +52,7 @@ class Pool:
         self._spans.clear()
         self._undo.close()
 
-    def _explained(self, nic: Nic, undo: ExitStack) -> list[Span]:
+    def _explained(self, nic: Nic, undo: ExitStack) -> list[_core.Span]:
         try:
             return self._register(nic, undo)
         except RuntimeError as error:
@@ -62,12 +62,12 @@ class Pool:
                 raise SetupError(f"{error}. {host_memory_advice(error)}") from None
             raise
 
-    def _register(self, nic: Nic, undo: ExitStack) -> list[Span]:
+    def _register(self, nic: Nic, undo: ExitStack) -> list[_core.Span]:
         memory, device = self._memory, self._memory.gpu
         ranges = merge_overlaps(zip(memory.addresses, memory.placement.region_sizes, strict=True))
         if device is not None:
             ranges = [part for each in ranges for part in gpu.split_at_allocations(device, *each)]
-        spans: list[Span] = []
+        spans: list[_core.Span] = []
         for start, length in ranges:
             for address in range(start, start + length, nic.max_region):
                 size = min(nic.max_region, start + length - address)

@@ -17,25 +17,7 @@ Errors = tuple[type[Exception], ...]
 _PR_SET_PDEATHSIG = 1
 
 
-class Proxy:
-    """Calls an object's methods by name. `post` and `result` let several objects work at once."""
-
-    def post(self, method: str, /, *arguments: Any) -> None:
-        raise NotImplementedError
-
-    def result(self) -> Any:
-        """Return what the call that was posted returned, or raise what it raised."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def call(self, method: str, /, *arguments: Any) -> Any:
-        self.post(method, *arguments)
-        return self.result()
-
-
-class Child(Proxy):
+class Child:
     """Holds `make()`, from the first call on. It dies with the thread that started it.
 
     A child that has died, or is silent for `timeout` seconds, gives a ChildProcessError with its
@@ -60,11 +42,17 @@ class Child(Proxy):
         self.process.start()
         theirs.close()
 
+    def call(self, method: str, /, *arguments: Any) -> Any:
+        self.post(method, *arguments)
+        return self.result()
+
     def post(self, method: str, /, *arguments: Any) -> None:
+        """Begin a call, so that several children can work at once."""
         with suppress(ConnectionError):  # `result` says that it has died
             self.pipe.send((method, arguments, {}))
 
     def result(self) -> Any:
+        """Return what the call that was posted returned, or raise what it raised."""
         if not self.pipe.poll(self._timeout):
             self.process.kill()
             raise ChildProcessError(f"{self.name} did not answer in {self._timeout:g} s")

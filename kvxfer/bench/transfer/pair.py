@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from kvxfer import CacheSpec
+from kvxfer import CacheSpec, SetupError
 from kvxfer.bench.transfer.remote import RemoteWorker
 from kvxfer.bench.transfer.side import Place
 from kvxfer.bench.transfer.workers import Worker
 from kvxfer.cache.spec import spec_to_dict
 from kvxfer.control.address import parse_address, resolve
 from kvxfer.settings import EndpointSettings
-from kvxfer.util.process import Proxy
 
 Row = dict[str, Any]
 _MOST_ITERATIONS = 200
@@ -47,9 +46,7 @@ class Pair(ExitStack):
         self.about: Row = {}
         host = resolve(parse_address(to)[0]) if to else "127.0.0.1"
         self._place = Place(False, settings, host, host)
-        self.destination: Proxy = (
-            RemoteWorker(kind, to, settings) if to else Worker(kind, self._place)
-        )
+        self.destination = RemoteWorker(kind, to, settings) if to else Worker(kind, self._place)
         self.callback(self.destination.close)
         self.source = self.another_source()
 
@@ -64,8 +61,12 @@ class Pair(ExitStack):
 
     def both(self, method: str, *arguments: Any) -> tuple[Any, Any]:
         self.source.post(method, *arguments)
-        self.destination.post(method, *arguments)
-        return self.source.result(), self.destination.result()
+        try:
+            theirs = self.destination.call(method, *arguments)
+        except SetupError:
+            self.source.result()  # whose failure, if any, is the cause
+            raise
+        return self.source.result(), theirs
 
     def open(self, work: Workload) -> None:
         """Make the pools and the connection, unless the last workload's will do."""

@@ -3,7 +3,6 @@
 import logging
 import queue
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,6 @@ from kvxfer.control.rpc import Call, Request, RpcServer
 from kvxfer.errors import printable
 from kvxfer.settings import EndpointSettings
 from kvxfer.util import checks
-from kvxfer.util.process import Proxy
 
 log = logging.getLogger(__name__)
 _METHODS = ("open", "keep_layers", "prepare", "expect", "check", "count", "listen", "stream")
@@ -48,26 +46,22 @@ class Invoke(Request, tag=False):
         return result
 
 
-class RemoteWorker(Proxy):
+class RemoteWorker:
+    """Stands in for a `Worker`. It has no `post`, which only sources need."""
+
     def __init__(self, kind: str, to: str, settings: EndpointSettings) -> None:
         self._timeout = settings.timeout + 5
         self._remote = RemoteEndpoint(to, settings.secret_file, settings.connect_timeout)
         if self._remote.spec.model != _MARK.model:
             self._remote.close()
             raise ValueError(f"--to {to} is not a `kvxfer bench serve`")
-        self._thread = ThreadPoolExecutor(1)
         self._about = kind, resolve(parse_address(to)[0]), settings.transport, settings.device
 
-    def post(self, method: str, /, *arguments: Any) -> None:
-        request = Invoke(*self._about, method, list(arguments))
-        self._reply: Future[Any] = self._thread.submit(self._remote.call, request, self._timeout)
-
-    def result(self) -> Any:
-        return self._reply.result()
+    def call(self, method: str, /, *arguments: Any) -> Any:
+        return self._remote.call(Invoke(*self._about, method, list(arguments)), self._timeout)
 
     def close(self) -> None:
         self._remote.close()
-        self._thread.shutdown()
 
 
 def serve_destinations(listen: str, settings: EndpointSettings, stop: threading.Event) -> None:

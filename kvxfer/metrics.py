@@ -107,14 +107,10 @@ class TransferStats:
             self.outcomes[outcome] += 1
             if outcome != "ok":
                 return
-            self._observe(0, seconds)
-            if result.waited is not None:
-                self._observe(1, result.waited)
-                self._observe(2, result.wire_seconds)
-
-    def _observe(self, histogram: int, seconds: float) -> None:
-        self.counts[histogram][bisect_left(_BUCKETS, seconds)] += 1
-        self.sums[histogram] += seconds
+            moved = () if result.waited is None else (result.waited, result.wire_seconds)
+            for histogram, value in enumerate((seconds, *moved)):
+                self.counts[histogram][bisect_left(_BUCKETS, value)] += 1
+                self.sums[histogram] += value
 
 
 def _families(stats: dict[str, TransferStats]) -> Iterator[Metric]:

@@ -4,8 +4,9 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from kvxfer.cache.memory import Placement
 from kvxfer.endpoint.reservations import Reservations
@@ -16,8 +17,7 @@ from kvxfer.protocol.requests import ExpectRequest, SendRequest
 from kvxfer.util import limits
 
 
-@dataclass(slots=True, eq=False)
-class Handle:
+class Handle(Struct, eq=False):
     transfer: Transfer
     completion: Completion
     called_at: float

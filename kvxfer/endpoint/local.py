@@ -109,7 +109,9 @@ class LocalEndpoint(Endpoint, Generic[M]):
             self._driver = driver = Driver(reactor, self._machine)
             driver.handlers[Complete] = self._complete
             self._channels = channels = Channels(reactor, driver, meter, table)
-            self._context = EndpointContext(profile, reactor, driver, transports, channels, meter)
+            self._context = EndpointContext(
+                profile, reactor, driver, transports, channels, meter, self._after_offer
+            )
             self._manager = ConnectionManager(reactor, keys, network.peer_timeout, profile.hello())
             self._undo = undo.pop_all()
 
@@ -333,6 +335,11 @@ class LocalEndpoint(Endpoint, Generic[M]):
                 self._timer.cancel()
             delay = max(self._next_tick - now, _SHORTEST_TICK_SECONDS)
             self._timer = self.reactor.loop.call_later(delay, self.reactor.guarded, self._tick)
+
+    def _after_offer(self) -> None:
+        if self._order.events.pending:  # a small copy is over already
+            self.reactor.guarded(self._read_events)
+        self.reactor.stay_awake()
 
     def _read_events(self) -> None:
         for event in self._order.events.take():

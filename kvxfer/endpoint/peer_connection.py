@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,8 @@ class EndpointContext:
     transports: Transports
     channels: Channels
     meter: Meter
+    offered: Callable[[], None]
+    """Called once an offer has been acted on."""
     connections: dict[PeerState, "PeerConnection"] = field(default_factory=dict)
     """An ended one stays until its last channel has closed."""
 
@@ -95,7 +98,7 @@ class PeerConnection(Handler):
         with self._driver as machine:
             machine.received(self.peer, message)
         if isinstance(message, Offer):
-            self._context.reactor.stay_awake()
+            self._context.offered()
 
     def lost(self, error: TransferError) -> None:
         for negotiation in self._negotiations.values():

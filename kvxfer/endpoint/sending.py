@@ -35,9 +35,9 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
             self._began(request.timeout)
             error = error or (machine.refusal if self._closed else None)
             machine.send(request, slot or Slot(own.slot, own.generation), peers, error)
-            # Any other caller has layers to publish first, and would have to share the GIL.
-            if threading.current_thread() is self.reactor.thread:
-                self.reactor.stay_awake()
+        # Any other caller has layers to publish first, and would have to share the GIL.
+        if threading.current_thread() is self.reactor.thread:
+            self.reactor.stay_awake()
         return transfer
 
     def keep(self, id: str, seconds: float) -> None:

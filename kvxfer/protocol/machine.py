@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Generic, NamedTuple
+
+from msgspec import Struct
 
 from kvxfer.errors import TransferError
 from kvxfer.plan.layout_map import LayoutMap
@@ -21,8 +22,7 @@ DRAIN_SECONDS = 1.0
 """How long a failed transfer waits for access to end before it fences the channels."""
 
 
-@dataclass(slots=True, eq=False)
-class Admission(Generic[S]):
+class Admission(Struct, Generic[S], eq=False):
     """What the machine adds to a transfer's state."""
 
     state: S
@@ -215,7 +215,7 @@ class Machine(ABC, Generic[S]):
             admission = self._admit(transfer_id, timeout)
         admission.called, admission.state.deadline = True, self._now + timeout
         for peer in peers:
-            self.handshake.add_peer(admission.state, peer)
+            self.handshake.join(admission.state, peer)
         if error:
             self.fail(transfer_id, error)
         return None if error else admission.state

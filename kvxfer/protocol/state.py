@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from enum import Flag, IntEnum, auto
 from typing import Protocol
 
+import msgspec
+from msgspec import Struct
+
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.segments import Tables
 from kvxfer.protocol.choice import Mode
@@ -36,8 +39,7 @@ class Access(Flag):
     BOTH = LOCAL | REMOTE
 
 
-@dataclass(slots=True, eq=False)
-class ChannelState:
+class ChannelState(Struct, eq=False):
     """What decisions need to know of a channel. `transport.base.Channel` explains the fields."""
 
     number: int
@@ -83,8 +85,7 @@ class JobResult(Protocol):
     def spans(self) -> list[tuple[float, float]]: ...
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(Struct, eq=False):
     """All that belongs to one offer. If its channel breaks, a new offer replaces it."""
 
     offer: Offer
@@ -102,8 +103,7 @@ class Attempt:
     job: JobResult | None = None
 
 
-@dataclass(slots=True, eq=False)
-class PeerTransfer:
+class PeerTransfer(Struct, eq=False):
     """The part of a transfer between one sender and one receiver."""
 
     peer: PeerState
@@ -116,8 +116,7 @@ class PeerTransfer:
     """The offer that `access` stems from, which a later one may have replaced."""
 
 
-@dataclass(slots=True, eq=False)
-class Result:
+class Result(Struct, eq=False):
     nbytes: int = 0
     transport: str = ""
     payload: bytes | None = None
@@ -126,19 +125,17 @@ class Result:
     wire_seconds: float = 0.0
 
 
-@dataclass(slots=True, eq=False)
-class TransferState:
+class TransferState(Struct, eq=False):
     """One id at one endpoint. It exists from the first call or message that names the id."""
 
     id: str
     deadline: float = 0.0
     posted_at: float = 0.0
-    peers: dict[PeerState, PeerTransfer] = field(default_factory=dict)
+    peers: dict[PeerState, PeerTransfer] = msgspec.field(default_factory=dict)
     aborted: bool = False
-    result: Result = field(default_factory=Result)
+    result: Result = msgspec.field(default_factory=Result)
 
 
-@dataclass(slots=True, eq=False)
 class SendState(TransferState):
     request: SendRequest | None = None
     """None until `send` is called."""
@@ -148,7 +145,6 @@ class SendState(TransferState):
     """No further receiver is awaited."""
 
 
-@dataclass(slots=True, eq=False)
 class ReceiveState(TransferState):
     request: ExpectRequest | None = None
     """None until `expect` is called."""

@@ -41,9 +41,16 @@ class Handshake(ABC, Generic[S]):
             state = self.transfers[transfer_id] = self._kind(transfer_id)
         return state
 
+    def join(self, state: S, peer: PeerState) -> PeerTransfer:
+        """Return a peer's part in the transfer, which is new unless it has one."""
+        if not (part := state.peers.get(peer)):
+            part = state.peers[peer] = PeerTransfer(peer)
+            peer.transfers[state.id] = state
+        return part
+
     def add_peer(self, state: S, peer: PeerState) -> None:
-        """Give a peer a part in the transfer. For one that has a part, try that part again."""
-        self._advance(state, self._part(state, peer))
+        """`join`, and take the part's first step if it can be taken."""
+        self._advance(state, self.join(state, peer))
 
     def peer_changed(self, peer: PeerState) -> None:
         """Its connection or one of its channels has opened."""
@@ -98,12 +105,6 @@ class Handshake(ABC, Generic[S]):
                 self.notices.append(Drained(state, part))
         self._settle(state)
         return True
-
-    def _part(self, state: S, peer: PeerState) -> PeerTransfer:
-        if not (part := state.peers.get(peer)):
-            part = state.peers[peer] = PeerTransfer(peer)
-            peer.transfers[state.id] = state
-        return part
 
     def _about(
         self, peer: PeerState, record: Grant | Extend | Confirm

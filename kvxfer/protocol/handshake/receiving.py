@@ -79,7 +79,7 @@ class ReceiveHandshake(Handshake[ReceiveState]):
         before = part.attempt.offer if part and part.attempt else None
         if state.aborted or (not before and state.offered & covered):
             return self.notices.append(Unmatched(state, peer))
-        part = self._part(state, peer)
+        part = self.join(state, peer)
         if part.phase is Phase.DONE:
             return
         if before and (before.overlaps != offer.overlaps or offer.epoch <= before.epoch):

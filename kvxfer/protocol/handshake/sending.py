@@ -139,6 +139,7 @@ class SendHandshake(Handshake[SendState]):
         part.phase = Phase.WAITING
 
     def _whole(self, state: SendState) -> bool:
-        if not (state.request and state.all_known):
-            return False
-        return all(part.phase is Phase.DONE for part in state.peers.values())
+        for part in state.peers.values():
+            if part.phase is not Phase.DONE:
+                return False
+        return state.all_known and state.request is not None

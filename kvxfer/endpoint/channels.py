@@ -62,8 +62,8 @@ class Channels:
 
     def job_ended(self, channel_id: int, epoch: int, moved: bool) -> None:
         if (entry := self._by_id.get(channel_id)) and (job := entry.jobs.pop(epoch, None)):
-            with self._driver as machine:
-                machine.handshake.job_ended(entry.state, epoch, job, moved)
+            handshake = self._driver.machine.handshake
+            self._driver.give(handshake.job_ended, entry.state, epoch, job, moved)
 
     def describe(self, peer: Peer) -> dict[str, Any]:
         """What `status()` says of the channel that a peer uses."""

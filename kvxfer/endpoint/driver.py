@@ -20,16 +20,25 @@ class Driver(Generic[M]):
     def __init__(self, reactor: Reactor, machine: M) -> None:
         self.handlers: dict[type, Callable[[Any], object]] = {}
         """What carries out each class of action."""
-        self._reactor, self._machine = reactor, machine
+        self._reactor, self.machine = reactor, machine
 
     def __enter__(self) -> M:
         self._reactor.__enter__()
-        self._machine.set_time(time.monotonic())
-        return self._machine
+        self.machine.set_time(time.monotonic())
+        return self.machine
 
     def __exit__(self, *_: object) -> None:
         try:
-            for action in self._machine.outputs():
+            for action in self.machine.outputs():
                 self.handlers[type(action)](action)
         finally:
             self._reactor.__exit__()
+
+    def give(self, input: Callable[..., object], *args: object) -> None:
+        """Like one call inside `with`, but quicker, for those who hold the lock already."""
+        self.machine.set_time(time.monotonic())
+        try:
+            input(*args)
+        finally:
+            for action in self.machine.outputs():
+                self.handlers[type(action)](action)

@@ -95,8 +95,7 @@ class PeerConnection(Handler):
             if negotiation := self._negotiations.get(message.channel):
                 negotiation.deliver(message)
             return
-        with self._driver as machine:
-            machine.received(self.peer, message)
+        self._driver.give(self._driver.machine.received, self.peer, message)
         if isinstance(message, Offer):
             self._context.offered()
 

@@ -107,10 +107,14 @@ class TransferStats:
             self.outcomes[outcome] += 1
             if outcome != "ok":
                 return
-            moved = () if result.waited is None else (result.waited, result.wire_seconds)
-            for histogram, value in enumerate((seconds, *moved)):
-                self.counts[histogram][bisect_left(_BUCKETS, value)] += 1
-                self.sums[histogram] += value
+            (whole, waiting, wire), sums, waited = self.counts, self.sums, result.waited
+            whole[bisect_left(_BUCKETS, seconds)] += 1
+            sums[0] += seconds
+            if waited is not None:
+                waiting[bisect_left(_BUCKETS, waited)] += 1
+                wire[bisect_left(_BUCKETS, result.wire_seconds)] += 1
+                sums[1] += waited
+                sums[2] += result.wire_seconds
 
 
 def _families(stats: dict[str, TransferStats]) -> Iterator[Metric]:

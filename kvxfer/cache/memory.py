@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,12 @@ class Placement:
                 end = view.offset + view.extent(group, part, self.num_blocks)
                 if end > self.region_sizes[view.region]:
                     raise ValueError(f"{part}[{layer}] reaches beyond its memory")
+
+    @cached_property
+    def group_names(self) -> frozenset[str]:
+        """Those of other pipeline stages too."""
+        spec = self.spec
+        return frozenset(g.name for g in spec.held_groups) | {g.name for g in spec.groups}
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -29,8 +29,7 @@ class Driver(Generic[M]):
 
     def __exit__(self, *_: object) -> None:
         try:
-            for action in self.machine.outputs():
-                self.handlers[type(action)](action)
+            self.machine.carry_out(self.handlers)
         finally:
             self._reactor.__exit__()
 
@@ -40,5 +39,4 @@ class Driver(Generic[M]):
         try:
             input(*args)
         finally:
-            for action in self.machine.outputs():
-                self.handlers[type(action)](action)
+            self.machine.carry_out(self.handlers)

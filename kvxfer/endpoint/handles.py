@@ -73,9 +73,10 @@ class Handles:
         self._used[transfer.id] = None
         if len(self._used) > limits.REMEMBERED:
             self._used.popitem(last=False)
-        self._reservations.release(handle.reserved)
+        if handle.reserved:
+            self._reservations.release(handle.reserved)
         transfer.error, transfer.seconds = error, time.monotonic() - handle.called_at
-        return handle.completion.set(lambda: self._finished.append(transfer))
+        return handle.completion.set(transfer, self._finished)
 
     def free_id(self, transfer_id: str) -> None:
         del self._used[transfer_id]

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from copy import copy
@@ -64,11 +65,13 @@ class Completion:
                 self._callbacks += (callback,)
             return not self.done
 
-    def set(self, file: Callable[[], None]) -> Sequence[Callable[..., object]]:
+    def set(
+        self, transfer: "Transfer", finished: deque["Transfer"]
+    ) -> Sequence[Callable[..., object]]:
         """Wake the waiters, and return the callbacks for the owner to call outside its lock."""
         with _callbacks_lock:
             self.done = True
-            file()  # so that `finished` has it by the time that `wait` returns
+            finished.append(transfer)  # so that it is there by the time that `wait` returns
             callbacks, self._callbacks = self._callbacks, ()
         self._latch.release()
         return callbacks

@@ -21,6 +21,8 @@ Tables = dict[str, Table]
 
 def moved_tokens(group: Group, num_tokens: int, skip_tokens: int, whole: bool = False) -> range:
     """The tokens of a request whose blocks move. With `whole`, a window's first block is filled."""
+    if not (skip_tokens or group.window or group.state):
+        return range(num_tokens)
     if skip_tokens >= num_tokens:
         return range(0)
     if group.state:
@@ -34,6 +36,8 @@ def count_segments(overlap: Overlap, tokens: range) -> int:
     if not tokens:
         return 0
     a, b, first, last = overlap.src.block_size, overlap.dst.block_size, tokens[0], tokens[-1]
+    if a == b:
+        return 1 + last // a - first // a
     both = math.lcm(a, b)
     return 1 + (last // a - first // a) + (last // b - first // b) - (last // both - first // both)
 

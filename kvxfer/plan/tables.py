@@ -33,7 +33,7 @@ def read_tables(
             names = [group.name for group in groups]
             raise ValueError(f"blocks must be a dict with a table for each of the groups {names}")
         blocks = {groups[0].name: blocks}
-    elif unknown := blocks.keys() - {g.name for g in groups} - {g.name for g in pool.spec.groups}:
+    elif unknown := blocks.keys() - pool.group_names:
         raise ValueError(f"blocks names the group {unknown.pop()!r}, which the spec lacks")
     tables: Tables = {}
     for group in groups:

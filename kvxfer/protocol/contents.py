@@ -19,6 +19,8 @@ class Identity(NamedTuple):
 
 
 def mismatch(offer: Offer, wanted: Identity) -> TransferError | None:
+    if wanted == (offer.tokens, offer.tag, None):
+        return None
     compared: list[tuple[str, object, object]] = [("num_tokens", offer.tokens, wanted.num_tokens)]
     if offer.contents is None or wanted.contents is None:
         compared.append(("tag", offer.tag, wanted.tag))

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
-from typing import Generic, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple
 
 from msgspec import Struct
 
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 
 
 class Machine(ABC, Generic[S]):
-    """One endpoint's decisions. Call `set_time`, then any inputs, then exhaust `outputs`."""
+    """One endpoint's decisions. Call `set_time`, then any inputs, then `carry_out`."""
 
     handshake: Handshake[S]
 
@@ -63,12 +63,13 @@ class Machine(ABC, Generic[S]):
     def set_time(self, now: float) -> None:
         self._now = self.handshake.now = now
 
-    def outputs(self) -> Iterator[Action]:
-        """Yield what is to be done. Inputs may be given between two actions."""
+    def carry_out(self, handlers: Mapping[type, Callable[[Any], object]]) -> None:
+        """Pass each action that is due to the handler of its class, which may give inputs."""
         actions, waiting = self._actions, self.handshake.notices
         while actions or waiting:
             if actions:
-                yield actions.popleft()
+                action = actions.popleft()
+                handlers[type(action)](action)
             else:
                 self._heed(waiting.popleft())
 
@@ -267,16 +268,17 @@ class Machine(ABC, Generic[S]):
             self.fail(transfer_id, error, peer)
 
     def _heed(self, notice: notices.Notice) -> None:
-        admission = self.live.get(notice.state.id)
-        if not admission or admission.state is not notice.state:
+        if not isinstance(notice, (notices.Ended, notices.Failed)):
+            return self._heed_other(notice)
+        state = notice.state
+        if not (admission := self.live.get(state.id)) or admission.state is not state:
             return  # of an offer that was not admitted
-        if isinstance(notice, notices.Ended):
-            del self.live[notice.state.id]
-            self._remember(notice.state.id, self._outcome_of(admission))
-            if admission.called:
-                self._actions.append(Complete(notice.state, admission.error))
-        elif isinstance(notice, notices.Failed):
-            self._failed(admission, notice.error, None)
+        if isinstance(notice, notices.Failed):
+            return self._failed(admission, notice.error, None)
+        del self.live[state.id]
+        self._remember(state.id, self._outcome_of(admission))
+        if admission.called:
+            self._actions.append(Complete(state, admission.error))
 
     def _outcome_of(self, admission: Admission[S]) -> Outcome:
         return Outcome(admission.error) if admission.error else _SUCCEEDED
@@ -288,6 +290,9 @@ class Machine(ABC, Generic[S]):
 
     @abstractmethod
     def _received_other(self, peer: Peer, message: Message) -> None: ...
+
+    @abstractmethod
+    def _heed_other(self, notice: notices.Notice) -> None: ...
 
     @abstractmethod
     def _still_needs(self, admission: Admission[S], layout: LayoutMap) -> bool:

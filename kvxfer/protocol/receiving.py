@@ -71,15 +71,13 @@ class ReceiveMachine(Machine[ReceiveState]):
         if isinstance(message, Stopped) and (admission := self.live.get(message.id)):
             self.handshake.writer_stopped(admission.state, peer, message.epoch)
 
-    def _heed(self, notice: notices.Notice) -> None:
+    def _heed_other(self, notice: notices.Notice) -> None:
         if isinstance(notice, notices.Unexpected):
             self._on_unexpected(notice.peer, notice.offer)
         elif isinstance(notice, notices.Unmatched):
             id = notice.state.id
             taken = TransferError("duplicate", f"another sender has offered {id!r}")
             self._refuse(notice.peer, id, self.failure(id) or taken)
-        else:
-            super()._heed(notice)
 
     def _on_unexpected(self, peer: PeerState, offer: Offer) -> None:
         ended = self._ended.get(offer.id)

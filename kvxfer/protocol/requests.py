@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from kvxfer.plan.segments import Tables
 from kvxfer.protocol.contents import Contents
 from kvxfer.protocol.messages import Tag
@@ -38,7 +40,7 @@ class ExpectRequest(NamedTuple):
     """Set for an unreserved write."""
 
 
-class Slot(NamedTuple):
+class Slot(Struct, frozen=True, gc=False):
     """A send's place in the progress table. The generation changes when the send lets go of it."""
 
     number: int

@@ -56,7 +56,7 @@ class SendMachine(Machine[SendState]):
         if not any(admission.missing.values()):
             self.handshake.last_peer_added(admission.state)
 
-    def _heed(self, notice: notices.Notice) -> None:
+    def _heed_other(self, notice: notices.Notice) -> None:
         if isinstance(notice, notices.NeedsChannel):
             as_peer(notice.peer).propose_channel()
         elif isinstance(notice, notices.Drained):
@@ -64,8 +64,6 @@ class SendMachine(Machine[SendState]):
             writes = part.channel and part.channel.mode is Mode.WRITE
             if writes and part.attempt and part.phase is not Phase.DONE:
                 self._send(part.peer, Stopped(notice.state.id, part.attempt.offer.epoch))
-        else:
-            super()._heed(notice)
 
     def _still_needs(self, admission: Admission[SendState], layout: LayoutMap) -> bool:
         missing = admission.missing

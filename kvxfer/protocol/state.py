@@ -91,6 +91,8 @@ class Attempt(Struct, eq=False):
     offer: Offer
     layout: LayoutMap
     offered_at: float
+    covered: int = 0
+    """At the receiver: the offer's coverage mask."""
     peer_tables: Tables | None = None
     """The peer's blocks, at the side whose workers address both pools."""
     skip: int = 0

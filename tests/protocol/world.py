@@ -90,8 +90,7 @@ class Node:
     def driver(self):
         self.machine.set_time(self.clock())
         yield self.machine
-        for action in self.machine.outputs():
-            self._carry_out(action)
+        self.machine.carry_out(dict.fromkeys(actions.Action.__subclasses__(), self._carry_out))
 
     def channels(self):
         return [each for found in self.connections.values() for each in found.channels.values()]

@@ -127,7 +127,7 @@ class Handshake(ABC, Generic[S]):
             tokens = moved_tokens(overlap.dst, offer.tokens, skip, overlap.whole_blocks)
             totals[index] = count_segments(overlap, tokens)
         only = -1 if layer is None else [each.number for each in layout.layers].index(layer)
-        self._act(StartJob(channel, offer.epoch, totals, *slot, only))
+        self._act(StartJob(channel, offer.epoch, totals, slot.number, slot.generation, only))
         part.phase, part.access = Phase.GRANTED, Access.LOCAL
         part.channel, part.job_epoch = channel, offer.epoch
         self._jobs[channel, offer.epoch] = state, part

@@ -73,11 +73,10 @@ class ReceiveHandshake(Handshake[ReceiveState]):
 
     def _on_offer(self, peer: PeerState, offer: Offer) -> None:
         attempt = self._read_offer(peer, offer)
-        covered = attempt.layout.coverage_of(offer.overlaps)
         state = self.open(offer.id)
         part = state.peers.get(peer)
         before = part.attempt.offer if part and part.attempt else None
-        if state.aborted or (not before and state.offered & covered):
+        if state.aborted or (not before and state.offered & attempt.covered):
             return self.notices.append(Unmatched(state, peer))
         part = self.join(state, peer)
         if part.phase is Phase.DONE:
@@ -85,7 +84,7 @@ class ReceiveHandshake(Handshake[ReceiveState]):
         if before and (before.overlaps != offer.overlaps or offer.epoch <= before.epoch):
             raise ValueError("the offer contradicts the one before it")
         part.phase, part.attempt = Phase.OFFERED, attempt
-        state.offered |= covered
+        state.offered |= attempt.covered
         if not state.identity:
             state.identity = Identity(offer.tokens, offer.tag, offer.contents)
             self.notices.append(Unexpected(state, peer, offer))
@@ -96,7 +95,7 @@ class ReceiveHandshake(Handshake[ReceiveState]):
 
     def _read_offer(self, peer: PeerState, offer: Offer) -> Attempt:
         assert peer.layout is not None
-        attempt = Attempt(offer, peer.layout, self.now)
+        attempt = Attempt(offer, peer.layout, self.now, peer.layout.coverage_of(offer.overlaps))
         if not peer.layout.by_content:
             offer.contents = None
         elif offer.contents is None or type(offer.tag) is not bytes:
@@ -160,7 +159,7 @@ class ReceiveHandshake(Handshake[ReceiveState]):
                 what = f"layer {attempt.layout.layers[index].number} of {state.id!r} differs"
                 return self._fail(state, TransferError("checksum", f"{what} from its source"))
         part.phase = Phase.DONE
-        state.filled |= attempt.layout.coverage_of(attempt.offer.overlaps)
+        state.filled |= attempt.covered
         result.nbytes += job.nbytes
         result.wire_seconds = max(result.wire_seconds, job.wire_seconds)
         if result.payload is None and confirm:

@@ -82,7 +82,7 @@ class SendHandshake(Handshake[SendState]):
             offer.layer, offer.into = request.layer, tables_to_wire(request.into)
         if pulled:
             self._act(Subscribe(channel, slot.number, own=False))
-            offer.slot, offer.generation = slot
+            offer.slot, offer.generation = slot.number, slot.generation
             offer.upto, offer.blocks = request.upto, tables_to_wire(request.tables)
         self._act(Send(peer, offer))
         part.phase, part.channel = Phase.OFFERED, channel

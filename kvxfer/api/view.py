@@ -125,7 +125,7 @@ class Sends(View[E]):
 
         If it raises ValueError, the layer is ready for none of them.
         """
-        self._needs(True, "ready").publish(layer, slots_of(transfers))
+        self._needs(True, "ready").progress.publish(layer, slots_of(transfers))
 
 
 class Receives(View[E]):

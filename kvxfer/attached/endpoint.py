@@ -84,7 +84,7 @@ class AttachedEndpoint(Endpoint):
         if self.sending:
             layers = pool.spec.held_layers
             view = _core.view_table(table[0].map, table[1].map, len(layers))
-            self._progress = Progress(view, range(*welcome.slots), layers, self._order)
+            self.progress = Progress(view, range(*welcome.slots), layers, self._order)
         # Not on the control thread, where a callback could never hear the answer to its own call.
         self._callbacks = ThreadPoolExecutor(1, "kvxfer-callbacks")
         self.reactor = reactor = Reactor(self.garbled)
@@ -139,8 +139,8 @@ class AttachedEndpoint(Endpoint):
                 )
                 if error := error or self._no_room():
                     return self._refuse(request, _core.ProgressSlot(), error)
-                if not self._progress.exhausted:
-                    slot, tables = self._progress.open(request.upto), tables_to_wire(request.tables)
+                if not self.progress.exhausted:
+                    slot, tables = self.progress.open(request.upto), tables_to_wire(request.tables)
                     arguments = request.id, request.to, tables, *request[3:8]
                     self._daemon.send(messages.Send(arguments, slot.slot, slot.generation))
                     self._owned.use(request.id, blocks)
@@ -315,7 +315,7 @@ class AttachedEndpoint(Endpoint):
     def _on_reply(self, reply: messages.Reply) -> None:
         awaited = self._rpc.resolve(reply.call, reply.result, reply.error)
         if reply.result and reply.to == "slots":
-            self._progress.add(range(*reply.result))
+            self.progress.add(range(*reply.result))
         elif reply.result and reply.to == "allocate" and awaited:
             self._owned.add(reply.result)
         elif reply.result and reply.to == "allocate":  # its caller has given up
@@ -337,7 +337,7 @@ class AttachedEndpoint(Endpoint):
         self._failure = self._refusal = self._failure or error
         for handle in self._handles.live.values():
             if handle.slot:
-                self._progress.close(handle.slot)
+                self.progress.close(handle.slot)
         self._rpc.fail_all(error)
         self._order.waiting.clear()
         while self._held_back:

@@ -3,7 +3,7 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvxfer.cache.memory import Placement
@@ -13,7 +13,6 @@ from kvxfer.endpoint.handles import Handle, Handles
 from kvxfer.endpoint.stream import Progress
 from kvxfer.endpoint.transfer import Offer, Transfer
 from kvxfer.errors import TransferError
-from kvxfer.native import _core
 from kvxfer.plan.tables import Blocks
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
 
@@ -27,8 +26,8 @@ class Endpoint(ABC):
 
     reactor: Reactor
     """`with endpoint.reactor:` makes several calls one step."""
-    _progress: Progress
-    """Only an endpoint that sends has it."""
+    progress: Progress
+    """Publishes layers, with no lock or message. Only an endpoint that sends has it."""
 
     def __init__(
         self, pool: Placement, sending: bool, address: str | None = None, keep_finished: bool = True
@@ -44,10 +43,6 @@ class Endpoint(ABC):
     def send(self, request: SendRequest) -> Transfer:
         """Raises ValueError for an id that was used. Any other refusal fails the transfer."""
         raise NotImplementedError
-
-    def publish(self, layer: int, slots: Iterable[_core.ProgressSlot | None]) -> None:
-        """It takes no lock, and sends no message."""
-        self._progress.publish(layer, slots)
 
     def extend(self, transfer: Transfer, blocks: Blocks, upto: int) -> None:
         with self.reactor:
@@ -149,7 +144,7 @@ class Endpoint(ABC):
 
     def _end(self, handle: Handle, error: TransferError | None) -> None:
         if handle.slot:
-            self._progress.close(handle.slot)
+            self.progress.close(handle.slot)
         for callback in self._handles.end(handle, error):
             self._call_back(callback, handle.transfer)
 

@@ -17,7 +17,7 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
         super().__init__(cache, options, SendMachine, sending=True)
         assert self.progress_table is not None
         table, layers = self.progress_table.native, cache.spec.held_layers
-        self._progress = Progress(table, range(MAX_TRANSFERS), layers, self._order)
+        self.progress = Progress(table, range(MAX_TRANSFERS), layers, self._order)
         self._start()
 
     def send(self, request: SendRequest, slot: Slot | None = None) -> Transfer:
@@ -28,9 +28,7 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
             self._handles.check_id(request.id)
             peers, error = self._dial(request.to, request.timeout)
             # Once we are closed, the table is unmapped.
-            own = (
-                _core.ProgressSlot() if slot or self._closed else self._progress.open(request.upto)
-            )
+            own = _core.ProgressSlot() if slot or self._closed else self.progress.open(request.upto)
             transfer = self._handles.add(self, request, own)
             self._began(request.timeout)
             error = error or (machine.refusal if self._closed else None)

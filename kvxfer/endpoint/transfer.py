@@ -8,6 +8,7 @@ from contextlib import suppress
 from copy import copy
 from typing import Any, NamedTuple, Protocol
 
+from kvxfer.endpoint.stream import Progress
 from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.plan.tables import Blocks
@@ -33,11 +34,12 @@ class Offer(NamedTuple):
 class Owner(Protocol):
     """The part of `Endpoint` that a transfer calls."""
 
+    progress: Progress
+
     def poll(self) -> None: ...
     def poll_until(self, done: Callable[[], bool]) -> None: ...
     def cancel(self, transfer: "Transfer") -> None: ...
     def renew(self, transfer: "Transfer", seconds: float) -> None: ...
-    def publish(self, layer: int, slots: Iterable[_core.ProgressSlot | None]) -> None: ...
     def extend(self, transfer: "Transfer", blocks: Blocks, upto: int) -> None: ...
     def set_payload(self, transfer: "Transfer", payload: bytes) -> None: ...
 
@@ -161,7 +163,7 @@ class Transfer:
         Call it once for each layer of each chunk, in any order; a second time is a ValueError.
         It does nothing once the transfer has ended. Only a sender's transfer has this call.
         """
-        self._sender().publish(layer, (self._slot,))
+        self._sender().progress.publish(layer, (self._slot,))
 
     def extend(self, blocks: Blocks, upto: int) -> None:
         """Begin a send's next chunk, which ends at token `upto`. `blocks` is the table so far.

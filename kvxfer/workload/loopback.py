@@ -82,7 +82,7 @@ class _Daemon:
 
     def __init__(self, node: Node, progress: Progress) -> None:
         os.setpgid(0, 0)  # Ctrl-C goes to the parent, which stops prefill before decode
-        self._node, self._progress = node.__enter__(), progress
+        self._node, self.progress = node.__enter__(), progress
         self._settings: Any = node.settings
 
     def listen(self, workload: LoopbackSettings, request_tokens: int) -> str | None:
@@ -94,7 +94,7 @@ class _Daemon:
         return self._finish(self._checker.run())
 
     def prefill(self) -> tuple[Report, list[Span]]:
-        return self._finish(run_prefill(self._node, self._settings, self._progress))
+        return self._finish(run_prefill(self._node, self._settings, self.progress))
 
     def close(self) -> None:
         self._node.close()

@@ -102,7 +102,7 @@ class PrefillWorker:
                 (computed if chunk.computed else self._computing).append(transfer)
         if computed:
             for layer in self._layout.layers.values():
-                self._sender.publish(layer, slots_of(computed))
+                self._sender.progress.publish(layer, slots_of(computed))
         if self._computing:
             self._layers_due = dict(self._layout.layers)
         for request in step.held:
@@ -117,7 +117,7 @@ class PrefillWorker:
     def save(self, name: str) -> None:
         """Publish a layer whose writes for this step have all been queued."""
         if (layer := self._layers_due.pop(name, None)) is not None:
-            self._sender.publish(layer, slots_of(self._computing))
+            self._sender.progress.publish(layer, slots_of(self._computing))
 
     def end(self) -> None:
         """Publish the layers that had no hook: states, indexers, or all of a replayed graph."""

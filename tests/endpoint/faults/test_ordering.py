@@ -12,7 +12,7 @@ from tests.harness.ends import until
 def make_the_stream_busy(end):
     """A fake event: the next `expect` finds work ahead of it."""
     end.gates = []
-    watcher = types.SimpleNamespace(gate=lambda _, mark: end.gates.append(mark))
+    watcher = types.SimpleNamespace(mark=lambda _, mark: end.gates.append(mark))
     end.end._endpoint._order.watcher = watcher
 
 

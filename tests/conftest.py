@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.ends import PATHS, Cluster
+from tests.harness.endpoints import PATHS, Cluster
 
 
 def pytest_addoption(parser):

@@ -16,7 +16,7 @@ import kvxfer
 from kvxfer import CacheGroup, CacheSpec, KVCache, Network, Receiver, Sender, TransferError
 from kvxfer.control.address import advertised, format_address, parse_address
 from tests.harness import pools
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 SPEC = CacheSpec(2, 2, 8, 16, "float16")
 

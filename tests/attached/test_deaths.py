@@ -25,7 +25,7 @@ from tests.attached.services import (
     start_expect,
     start_send,
 )
-from tests.harness.ends import CONTEXT, until
+from tests.harness.endpoints import CONTEXT, until
 
 # Large enough for a kill to land inside a copy, and with too few blocks for all the programs.
 CROWDED = "--num_layers 8 --kv_num_head 4 --head_dim 128 --block_size 16 --max-block-num 24"

@@ -11,7 +11,7 @@ import kvxfer
 from kvxfer.attached import messages
 from tests.attached.services import BLOCK_SIZE, Services, move
 from tests.daemon.processes import GEOMETRY, TOKEN_BYTES, error_of, run
-from tests.harness.ends import CONTEXT
+from tests.harness.endpoints import CONTEXT
 
 NOBODY = 65534
 

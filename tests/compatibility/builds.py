@@ -8,7 +8,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from tests.compatibility.released import environment
-from tests.harness.ends import Remote
+from tests.harness.endpoints import Remote
 
 START_SECONDS = 300
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from tests.compatibility.pool import NUM_BLOCKS
-from tests.harness.ends import Path, until
+from tests.harness.endpoints import Path, until
 
 # Only a receiver that pulls needs an allocated pool, and with it torch, which is slow to load.
 TCP, SHM = Path("tcp", private=True), Path("shm")

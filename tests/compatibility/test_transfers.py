@@ -9,7 +9,7 @@ from tests.compatibility.builds import Build
 from tests.compatibility.pair import LAYERS, LISTEN, MODEL, PATHS, ROLES, SHM, TCP, TOKENS, Pair
 from tests.compatibility.released import FIRST, environment, planted, tree
 from tests.daemon.processes import GEOMETRY, ITERATION_BYTES, WORKLOAD, Daemon, report, run
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 CHUNK, SKIP = 90, 21  # both inside a block, at either end

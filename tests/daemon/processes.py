@@ -14,7 +14,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness import ends
+from tests.harness import endpoints
 
 ROOT = Path(__file__).parents[2]
 KVXFER = [sys.executable, "-m", "kvxfer"]
@@ -63,7 +63,7 @@ def error_of(done):
 
 
 def until(condition, seconds=60):
-    return ends.until(condition, seconds, every=0.02)  # less often, as many conditions scrape
+    return endpoints.until(condition, seconds, every=0.02)  # less often, as many conditions scrape
 
 
 def free_port(count=1):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from kvxfer import CacheSpec, Network, Offer
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 SPEC = CacheSpec(4, 2, 64, 16, "bfloat16", scales=True)
 SRC, DST, TOKENS = [0, 1, 2], [7, 3, 9], 40

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kvxfer import CacheGroup, CacheSpec
-from tests.harness.ends import End, until
+from tests.harness.endpoints import End, until
 from tests.harness.shapes import Case, Rank, draw_case
 
 

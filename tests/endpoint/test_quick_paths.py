@@ -12,7 +12,7 @@ import pytest
 from kvxfer import CacheSpec, Network
 from kvxfer.control import reactor
 from kvxfer.util.cores import usable_cores
-from tests.harness.ends import PATIENCE, Cluster, Path, until
+from tests.harness.endpoints import PATIENCE, Cluster, Path, until
 
 SPEC = CacheSpec(2, 1, 8, 1, "float16")
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import kvxfer
-from tests.harness.ends import Cluster, Path
+from tests.harness.endpoints import Cluster, Path
 
 LAYERS, BLOCKS, HEADS, SIZE, DIM = 2, 96, 8, 16, 128
 SRC, DST, TOKENS = [95, 3, 40], [7, 95, 0], 40

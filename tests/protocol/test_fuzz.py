@@ -12,7 +12,7 @@ from kvxfer import CacheSpec, Network, TransferError
 from kvxfer.protocol import codec, messages
 from tests.endpoint.faults.script import FRAME, Script, recording, table
 from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, move, on, resources
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvxfer.bench.ttft.servers import Server
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 from tests.vllm_rig.network import only_loopback
 
 RIG = Path(__file__).parent

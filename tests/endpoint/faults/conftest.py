@@ -1,7 +1,7 @@
 import pytest
 
 from tests.endpoint.faults.support import SPEC
-from tests.harness.ends import CONTEXT
+from tests.harness.endpoints import CONTEXT
 
 CONTEXT.set_forkserver_preload(
     [

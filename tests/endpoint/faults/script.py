@@ -11,7 +11,7 @@ import numpy as np
 import zmq
 
 from kvxfer.cache.memory import dense_placement
-from tests.harness.ends import PATIENCE
+from tests.harness.endpoints import PATIENCE
 
 FRAME = struct.Struct("<QIIIIQ")  # ticket, first layer, layers, first segment, segments, bytes
 

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from kvxfer import CacheSpec
-from tests.harness.ends import PATHS, until
+from tests.harness.endpoints import PATHS, until
 
 SPEC = CacheSpec(4, 2, 64, 16, "uint8")
 SRC, DST, TOKENS = [0, 1, 2], [7, 3, 9], 40

@@ -15,7 +15,7 @@ from tests.endpoint.faults.support import (
     outcomes,
     reopen,
 )
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 
 def overlap_k_and_v(end, layer, transport):

@@ -17,7 +17,7 @@ from tests.endpoint.faults.support import (
     move,
     outcomes,
 )
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 GROUPED = CacheSpec(
     4, 2, 64, 16, "uint8", groups=[CacheGroup("one", [0, 1]), CacheGroup("two", [2, 3])]

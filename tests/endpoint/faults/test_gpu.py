@@ -8,7 +8,7 @@ from kvxfer import CacheSpec, KVCache, TransferError
 from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.gpu.driver import call, on_device
 from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, move, on, outcomes, reopen
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 DELAY_CYCLES = 600_000_000  # a third of a second or so
 WHOLE_BLOCKS = len(SRC) * SPEC.block_size

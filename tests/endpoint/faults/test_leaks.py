@@ -18,7 +18,7 @@ from tests.endpoint.faults.support import (
     resources,
     timed,
 )
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 
 @WITHOUT_GPU

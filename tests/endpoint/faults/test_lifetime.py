@@ -28,7 +28,7 @@ from tests.endpoint.faults.support import (
     reopen,
     timed,
 )
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 SIX = list(range(6)), 6 * SPEC.block_size
 

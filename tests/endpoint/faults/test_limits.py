@@ -9,7 +9,7 @@ from kvxfer.control import manager, zmq_socket
 from kvxfer.util import limits
 from tests.endpoint.faults.script import Script
 from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, begin, move, on, outcomes
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 TINY = CacheSpec(1, 1, 1, 16, "uint8")
 

@@ -4,7 +4,7 @@ import time
 
 from kvxfer import CacheSpec
 from tests.endpoint.faults.support import WITHOUT_GPU, metrics_text, outcomes
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 SPEC = CacheSpec(3, 1, 1000, 100, "uint8")
 REQUEST = range(10), 1000  # 2 MB a layer

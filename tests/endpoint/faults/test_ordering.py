@@ -6,7 +6,7 @@ import types
 from kvxfer import CacheSpec
 from tests.endpoint.faults.support import DST, NEVER, SECOND, SRC, TOKENS, WITHOUT_GPU, on, outcomes
 from tests.harness import pools
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 
 def make_the_stream_busy(end):

@@ -27,7 +27,7 @@ from tests.endpoint.faults.support import (
     resources,
     timed,
 )
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 PATIENT = Network(peer_timeout=NEVER)
 LOST = ("peer_lost", "link_lost")  # whichever is noticed first

@@ -22,7 +22,7 @@ from tests.endpoint.faults.support import (
     on,
     outcomes,
 )
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 OLD, NEW, OTHER = "the old secret of this cluster", "the new secret of this cluster", "x" * 16
 

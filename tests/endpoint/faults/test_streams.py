@@ -19,7 +19,7 @@ from tests.endpoint.faults.support import (
     on,
     outcomes,
 )
-from tests.harness.ends import PATIENCE, until
+from tests.harness.endpoints import PATIENCE, until
 
 pytestmark = on("tcp")
 TWO_STREAMS = Network(tcp_streams=2, peer_timeout=NEVER)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvxfer.gpu.driver import call, on_device
 from kvxfer.integrations.fastdeploy import FOLDER
-from tests.harness.ends import Remote
+from tests.harness.endpoints import Remote
 
 HOST = "127.0.0.1"
 POISON = 0xEE

@@ -8,7 +8,7 @@ from kvxfer.bench.transfer.side import Place
 from kvxfer.cache.spec import spec_to_dict
 from kvxfer.daemon.settings import REFERENCE
 from kvxfer.settings import EndpointSettings
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 from tests.integrations.fastdeploy.nodes import HOST, Nodes, Pool, apply
 
 NO_SCALES = Pool((16384, 16384, 0, 0))

@@ -11,7 +11,7 @@ from torch import nn
 
 from kvxfer.integrations.vllm.checkpoint import sample_checkpoints
 from kvxfer.integrations.vllm.weights import digest_weights, sample_weights, without_experts
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 HIDDEN, HEAD, EXPERTS = 64, 16, 4
 

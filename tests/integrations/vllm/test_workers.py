@@ -18,7 +18,7 @@ from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Claim, Load, Step
-from tests.harness.ends import until
+from tests.harness.endpoints import until
 
 ORDERS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 LAYERS, TOKENS, HEADS, WIDTH, BLOCKS = 3, 70, 4, 8, 24

@@ -13,7 +13,7 @@ from kvxfer import CacheSpec, KVCache, Network, Sender, SetupError, TransferErro
 from kvxfer.errors import REASONS
 from kvxfer.transport.rdma.nic import Nic, VerbsError
 from kvxfer.transport.rdma.ports import Port
-from tests.harness.ends import Cluster, Path, until
+from tests.harness.endpoints import Cluster, Path, until
 
 pytestmark = pytest.mark.rdma
 BLOCKS_16K = CacheSpec(4, 1, 128, 64, "bfloat16", layout="HND", scales=True)

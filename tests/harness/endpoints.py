@@ -15,7 +15,9 @@ from tests.harness import pools
 
 # Children fork from a server that has imported kvxfer once, and has never touched CUDA.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["kvxfer.api.sender", "kvxfer.api.receiver", "tests.harness.ends"])
+CONTEXT.set_forkserver_preload(
+    ["kvxfer.api.sender", "kvxfer.api.receiver", "tests.harness.endpoints"]
+)
 PATIENCE = 60
 
 

@@ -27,6 +27,7 @@ class Listener:
     ) -> None:
         """`admit(connection id, address, hello)` returns a connection, or raises TransferError."""
         self._keys = keys
+        self._admitted: dict[bytes, auth.Key] = {}  # a key may be withdrawn before its hello comes
         self._introduce = introduce
         self._admit = admit
         self._on_refusal = on_refusal
@@ -65,11 +66,19 @@ class Listener:
     def _check_key(self) -> None:
         assert self._zap is not None
         socket = self._zap.socket
-        socket.send_multipart(auth.answer_zap(socket.recv_multipart(), self._keys))
+        request = socket.recv_multipart()
+        keys = list(self._keys)
+        self._admitted |= {key.public: key for key in keys}
+        answer = auth.answer_zap(request, keys)
+        socket.send_multipart(answer)
+        if answer[2] != b"200":
+            address = _host(request[3].decode(errors="replace"))
+            self._on_refusal(address, TransferError("auth", "its secret is not ours"))
 
     def _on_event(self, event: int) -> None:
-        if event in (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL):
-            self._on_refusal("a stranger", TransferError("auth", "its secret is not ours"))
+        if event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
+            why = "it has no secret" if self._keys else "it has a secret while we have none"
+            self._on_refusal("a stranger", TransferError("auth", f"{why}, or is not kvxfer"))
 
     def _read(self) -> None:
         socket = self._zmq.socket
@@ -84,7 +93,7 @@ class Listener:
 
     def _read_stranger(self, name: bytes, frame: zmq.Frame) -> None:
         self._zmq.skip_rest()
-        address = printable(frame.get("Peer-Address")).removeprefix("::ffff:")
+        address = _host(frame.get("Peer-Address"))
         try:
             message = codec.decode(frame.bytes)
             if isinstance(message, Hello):
@@ -108,8 +117,7 @@ class Listener:
         """
         if not self._keys:
             return None
-        public = str(frame.get("User-Id")).encode()
-        return next(key for key in self._keys if key.public == public)
+        return self._admitted[str(frame.get("User-Id")).encode()]
 
     def _greet(self, name: bytes, address: str, hello: Hello, key: auth.Key | None) -> None:
         hello.check_version()
@@ -127,3 +135,7 @@ class Listener:
 
     def _refuse(self, name: bytes, error: TransferError) -> None:
         self._zmq.send(codec.encode(Bye.of(error)), name)
+
+
+def _host(address: object) -> str:
+    return printable(address).removeprefix("::ffff:")

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
 from kvxfer import CacheSpec, KVCache, Receiver, Sender, Transfer
+from kvxfer.control import auth
 from kvxfer.control.address import parse_address
 from kvxfer.daemon.allocator import BlockAllocator
 from kvxfer.daemon.ranks import Rank, pick_device
@@ -28,6 +29,7 @@ class Node(ExitStack):
     """One rank of a daemon. Enter it on the main thread, then `allocate`, then open its endpoint.
 
     SIGTERM or SIGINT sets `stop`, which asks the daemon to drain; a second one interrupts it.
+    SIGHUP reads the secret file again.
     """
 
     cache: KVCache
@@ -54,6 +56,7 @@ class Node(ExitStack):
         with ExitStack() as stack:
             for number in (signal.SIGTERM, signal.SIGINT):
                 stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, _on_hangup))
             if self.settings.metrics:
                 web = WebServer(
                     self.rank.address(self.settings.metrics), self.registry, self.status
@@ -163,6 +166,11 @@ class Node(ExitStack):
             raise SystemExit(0 if self.role == "decode" else 128 + number)
         # The interrupted thread may hold the event's lock.
         threading.Thread(target=self.stop.set).start()
+
+
+def _on_hangup(*_: object) -> None:
+    # The interrupted thread may hold the file's lock, or the log's.
+    threading.Thread(target=auth.reread_files, name="kvxfer-reload", daemon=True).start()
 
 
 def parse_size(text: str) -> int:

@@ -1,5 +1,6 @@
 """What is counted. No label ever holds text from a peer or a transfer's id."""
 
+import os
 import platform
 import threading
 import weakref
@@ -30,16 +31,39 @@ _HISTOGRAMS = {
     "grant_wait": "From send or expect until data could flow.",
     "wire": "Time in which some of a transfer's bytes were moving.",
 }
+_REFUSALS = ("auth", "protocol", "mismatch", "limit", "closed", "internal")
 _lock = threading.Lock()
 _by_registry: "weakref.WeakKeyDictionary[CollectorRegistry, Metrics]" = weakref.WeakKeyDictionary()
 
 
-class Metrics(Collector):
-    """The metrics of one registry, which any number of endpoints share."""
+class WeakMethods:
+    """A set of bound methods that keeps none of their objects alive."""
 
     def __init__(self) -> None:
+        self._methods: set[weakref.WeakMethod[Callable[[], None]]] = set()
+
+    def add(self, method: Callable[[], None]) -> None:
+        self._methods.add(weakref.WeakMethod(method, self._methods.discard))
+
+    def discard(self, method: Callable[[], None]) -> None:
+        self._methods.discard(weakref.WeakMethod(method))
+
+    def __iter__(self) -> Iterator[Callable[[], None]]:
+        return filter(None, (each() for each in self._methods.copy()))
+
+
+class Metrics(Collector):
+    """The metrics of one registry, which any number of endpoints share.
+
+    A forked child starts from zero, and never touches what it inherited, whose locks may be held.
+    """
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
         self._inner = CollectorRegistry()
-        self.refreshers: set[Callable[[], None]] = set()
+        self.refreshers = WeakMethods()
         """Each endpoint's way to bring in what its native threads have counted."""
         self.stats: dict[str, TransferStats] = {}
 
@@ -54,12 +78,21 @@ class Metrics(Collector):
         self.nic_errors = make(Counter, "nic_errors", "Queue pairs that failed, by NIC.", "nic")
         self.reconnects = make(Counter, "reconnects", "Connections and channels built again.")
         self.refused = make(Counter, "refused_peers", "Peers turned away.", "reason")
+        for reason in _REFUSALS:  # `increase` cannot see the first count of a new series
+            self.refused.labels(reason)
         self.peers = make(Gauge, "peers", "Open connections.", "direction")
         self.channels = make(
             Gauge, "channels", "Open channels, and why each was chosen.", *path, "choice"
         )
         build = make(Gauge, "build_info", "This build.", "version", "protocol", "python")
         build.labels(__version__, VERSION, platform.python_version()).set(1)
+        self._pid = os.getpid()
+
+    def restart_if_forked(self) -> None:
+        if self._pid != os.getpid():
+            with _lock:
+                if self._pid != os.getpid():
+                    self._start()
 
     @staticmethod
     def of(registry: CollectorRegistry | None) -> "Metrics":
@@ -69,14 +102,18 @@ class Metrics(Collector):
                 metrics = Metrics()
                 registry.register(metrics)
                 _by_registry[registry] = metrics
-            return _by_registry[registry]
+            metrics = _by_registry[registry]
+        metrics.restart_if_forked()
+        return metrics
 
     def describe(self) -> Iterator[Metric]:
+        self.restart_if_forked()
         yield from self._inner.collect()
         yield from _families({})
 
     def collect(self) -> Iterator[Metric]:
-        for refresh in list(self.refreshers):
+        self.restart_if_forked()
+        for refresh in self.refreshers:
             refresh()
         for metric in self._inner.collect():
             metric.samples = [each for each in metric.samples if not each.name.endswith("_created")]
@@ -135,3 +172,11 @@ def _families(stats: dict[str, TransferStats]) -> Iterator[Metric]:
                 buckets = list(zip(_BOUNDS, accumulate(counts), strict=True))
                 family.add_metric([direction], buckets, total)
     return iter((ended, flying, *histograms))
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -10,6 +10,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ _MAX_FILE_BYTES = 1 << 20
 # A CURVE listener has one key, but must serve either secret of a rotation. So its key is no
 # secret; sessions are encrypted under fresh keys, and it proves itself by `Key.proof` instead.
 _LISTENER_KEY = z85.encode(hashlib.sha256(b"kvxfer listener").digest())
-_files: "weakref.WeakSet[SecretFile]" = weakref.WeakSet()
+_POLL_SECONDS = 1.0
 
 
 class Key:
@@ -59,14 +60,15 @@ class SecretFile(Sequence[Key]):
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path.absolute()  # not resolved, as Kubernetes swaps a symbolic link
+        self.path = path.absolute()  # not resolved, as Kubernetes swaps a symbolic link
         self._lock = threading.Lock()
         self._problem = ""
         self._text = self._read()[0]
         self._seen_at = time.monotonic()
         self._listed = self._settled = self._keys_in(self._text)
         self._is_live = os.path.isfile(path)  # a pipe can be read only once
-        _files.add(self)
+        if self._is_live:
+            _watcher.add(self)
 
     def __bool__(self) -> bool:
         return True
@@ -101,10 +103,10 @@ class SecretFile(Sequence[Key]):
             log.warning(
                 "the secret in %s was replaced in one step, so new connections with peers that"
                 " still have the old one are refused. To rotate it, first list both.",
-                self._path,
+                self.path,
             )
         elif after is not before or complete:
-            log.info("read %s again: it has %d secret(s)", self._path, len(after))
+            log.info("read %s again: it has %d secret(s)", self.path, len(after))
         return keys
 
     def _refresh(self, complete: bool) -> None:
@@ -118,23 +120,64 @@ class SecretFile(Sequence[Key]):
     def _read(self) -> tuple[bytes, float]:
         """Return the file's text, and the seconds since it was written."""
         try:
-            with self._path.open("rb") as file:
+            with self.path.open("rb") as file:
                 text = file.read(_MAX_FILE_BYTES)
                 return text, time.time() - os.fstat(file.fileno()).st_mtime
         except OSError as error:
             why = error.strerror
-            raise ValueError(f"cannot read the secret file {self._path}: {why}") from None
+            raise ValueError(f"cannot read the secret file {self.path}: {why}") from None
 
     def _keys_in(self, text: bytes) -> list[Key]:
         try:
             return _keys_of(_secrets_in(text) or [b""])
         except ValueError as error:
-            raise ValueError(f"the secret file {self._path} is wrong: {error}") from None
+            raise ValueError(f"the secret file {self.path} is wrong: {error}") from None
+
+
+class _Watcher:
+    """Reads the secret files that are in use, so that a change is seen before a peer needs it."""
+
+    def __init__(self) -> None:
+        self.forget_all()
+
+    def forget_all(self) -> None:
+        self._lock = threading.Lock()
+        self._files: weakref.WeakSet[SecretFile] = weakref.WeakSet()
+        self._thread: threading.Thread | None = None
+
+    def add(self, file: SecretFile) -> None:
+        with self._lock:
+            self._files.add(file)
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._run, name="kvxfer-secret", daemon=True)
+                self._thread.start()
+
+    def read_all(self, *, complete: bool = False) -> None:
+        with self._lock:
+            files = list(self._files)
+        for file in files:
+            if complete or os.path.exists(file.path):  # it may have gone with a closed endpoint
+                file.current(complete=complete)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            with suppress(Exception):  # from the program's logging
+                self.read_all()
+            with self._lock:
+                if not self._files:
+                    self._thread = None
+                    return
+
+
+_watcher = _Watcher()
+os.register_at_fork(after_in_child=_watcher.forget_all)
 
 
 def load_keys(secret: Secret) -> Sequence[Key]:
     """Return the keys of up to two secrets: given, on the lines of a file, or in KVXFER_SECRET.
 
+    Without any of these, the file is the one that KVXFER_SECRET_FILE names.
     A file's keys follow the file, so take a `list` of them wherever they must hold still.
     """
     if isinstance(secret, Path):
@@ -142,13 +185,15 @@ def load_keys(secret: Secret) -> Sequence[Key]:
     secrets: Sequence[object]
     if secret is None:
         text = os.environb.get(b"KVXFER_SECRET", b"")
+        if not text.strip() and (name := os.environ.get("KVXFER_SECRET_FILE", "").strip()):
+            return SecretFile(Path(name).expanduser())
         secrets = _secrets_in(text) or ([b""] if text.strip() else [])
     else:
         secrets = secret if isinstance(secret, list | tuple) else [secret]
     if any(map(_is_like_a_path, secrets)):
         given, instead = "`secret`", "`secret_file`"
         if secret is None:
-            given, instead = "KVXFER_SECRET", "a setting for the secret's file"
+            given, instead = "KVXFER_SECRET", "KVXFER_SECRET_FILE"
         warnings.warn(
             f"{given} looks like a path, but is taken as the secret itself: use {instead}",
             stacklevel=2,
@@ -158,8 +203,7 @@ def load_keys(secret: Secret) -> Sequence[Key]:
 
 def reread_files() -> None:
     """Take every secret file of this process as it now stands, and log what it has."""
-    for file in list(_files):
-        file.current(complete=True)
+    _watcher.read_all(complete=True)
 
 
 def secure_listener(socket: zmq.Socket[bytes]) -> None:

@@ -170,7 +170,12 @@ class Node(ExitStack):
 
 def _on_hangup(*_: object) -> None:
     # The interrupted thread may hold the file's lock, or the log's.
-    threading.Thread(target=auth.reread_files, name="kvxfer-reload", daemon=True).start()
+    threading.Thread(target=_reload, name="kvxfer-reload", daemon=True).start()
+
+
+def _reload() -> None:
+    log.info("got SIGHUP, which reloads only a secret file")
+    auth.reread_files()
 
 
 def parse_size(text: str) -> int:

@@ -129,3 +129,20 @@ def test_a_pipe_is_read_once(caplog):
     keys = auth.load_keys(Path(f"/dev/fd/{ours}"))
     os.close(ours)
     assert has(keys, OLD) and not caplog.records
+
+
+def test_a_change_is_seen_with_no_use_of_the_keys(file, caplog):
+    caplog.set_level("INFO", "kvxfer")
+    keys = auth.load_keys(file)
+    file.write_text(f"{OLD}\n{NEW}")
+    until(lambda: f"read {file} again: it has 2" in caplog.text)
+    file.unlink()
+    assert has(keys, OLD, NEW)
+
+
+def test_a_variable_may_name_the_file_unless_another_has_the_secret(file, monkeypatch):
+    monkeypatch.setenv("KVXFER_SECRET_FILE", str(file))
+    monkeypatch.setenv("KVXFER_SECRET", "")
+    assert has(auth.load_keys(None), OLD)
+    monkeypatch.setenv("KVXFER_SECRET", NEW)
+    assert has(auth.load_keys(None), NEW)

@@ -38,6 +38,6 @@ def test_each_daemon_accepts_its_settings_and_writes_only_where_it_may(role):
         == Path(settings.socket_dir)
         == Path("/run", *values("RuntimeDirectory"))
     )
-    assert settings.secret_file.name == values("LoadCredential")[0].partition(":")[0]
+    assert settings.secret_file == Path("/etc/kvxfer/secret")
     assert settings.drain_timeout < int(*values("TimeoutStopSec"))
     assert parse_size(settings.pool_size) > 0

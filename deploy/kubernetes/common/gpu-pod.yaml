@@ -30,6 +30,7 @@ spec:
               nvidia.com/gpu: 1
               rdma/rdma_shared_device_a: 1 # as your RDMA device plugin names it
           volumeMounts:
+            # With no subPath, which would keep a changed Secret from reaching the pod.
             - {name: secret, mountPath: /etc/kvxfer, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
       volumes:

@@ -72,6 +72,7 @@ class Network(Settings):
         "The folder in which endpoints on one host meet to share memory. Containers must share it."
         " By default it is the system's temporary folder.",
         metavar="PATH",
+        names_path=True,
         parser=lambda text: str(path(text)),
     )
     peer_timeout: float = setting(

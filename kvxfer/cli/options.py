@@ -14,6 +14,7 @@ import typer
 
 from kvxfer.cli import logs
 from kvxfer.settings import CommandSettings
+from kvxfer.util import variables
 from kvxfer.util.fields import TEXTS, Field, Settings, dashed, kind_of, nearest, parse, variable
 
 Found = dict[str, tuple[str, Any]]
@@ -42,10 +43,14 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(config: Path | None, **given: Any) -> None:
-        saved = read_config(config, command.__name__) if config else {}
+        saved: Found = {}
+        if config:
+            saved = read_config(config, command.__name__)
+            saved = _with_paths_found(saved, group, config.parent)
         settings = resolve(group, given, saved)
         if isinstance(settings, CommandSettings):
             logs.configure(settings.log_format, settings.log_level)
+        variables.warn_of_unknown()
         command(settings, **{name: given[name] for name in parameters})
 
     run.__signature__ = inspect.Signature(exposed)  # type: ignore[attr-defined]
@@ -64,7 +69,8 @@ def resolve(group: type[Settings], flags: dict[str, Any], saved: Found) -> Setti
     rivals = {name for name, field in known.items() if field.metadata["exclusive"]}
     if len(both := [flag for name, flag, _ in given if name in rivals]) > 1:
         raise ValueError(f"give only one of {' and '.join(both)}")
-    given += [(n, variable(f), text) for n, f in known.items() if (text := os.getenv(variable(f)))]
+    names = {name: variable(field) for name, field in known.items()}
+    given += [(n, each, text) for n, each in names.items() if (text := variables.given(each))]
     given += [(name, *entry) for name, entry in saved.items() if name in known]
     values: dict[str, Any] = {}
     for name, source, value in given:
@@ -110,6 +116,19 @@ def read_config(path: Path, command: str) -> Found:
     top = read({key: value for key, value in document.items() if key not in tables})
     own = sections.get(command, {})
     return own | {name: entry for name, entry in top.items() if name not in own}
+
+
+def _with_paths_found(saved: Found, group: type[Settings], folder: Path) -> Found:
+    """Look in a file's `folder` for each of its relative paths that leads nowhere from here."""
+    found = dict(saved)
+    for field in fields(group):
+        source, value = saved.get(field.name, ("", None))
+        is_path = kind_of(field) is Path or field.metadata["names_path"]
+        if is_path and isinstance(value, str) and (text := value.strip()):
+            needed = Path(text).parent if field.metadata["created"] else Path(text)
+            if not os.path.exists(needed) and os.path.exists(folder / needed):
+                found[field.name] = source, str(folder / Path(text))
+    return found
 
 
 def _flag(field: Field) -> inspect.Parameter:

@@ -43,7 +43,9 @@ class PoolSettings(Settings):
     tp: int | None = setting(
         None, "Tensor-parallel ranks, one a process. Default: torchrun's.", low=1, high=MAX_HEADS
     )
-    model: str | None = setting(None, "Run this Hugging Face model.", metavar="NAME_OR_FOLDER")
+    model: str | None = setting(
+        None, "Run this Hugging Face model.", metavar="NAME_OR_FOLDER", names_path=True
+    )
 
     def geometry(self) -> dict[str, Any]:
         """The fields of a `CacheSpec` that were given."""
@@ -55,7 +57,9 @@ class PoolSettings(Settings):
 class NodeSettings(CommandSettings, PoolSettings):
     """What `decode`, `prefill` and `loopback` all take."""
 
-    trace: Path | None = setting(None, "Write a Perfetto timeline of every layer.", metavar="FILE")
+    trace: Path | None = setting(
+        None, "Write a Perfetto timeline of every layer.", metavar="FILE", created=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +70,9 @@ class DaemonSettings(NodeSettings):
         None, "Serve /metrics, /healthz and /readyz here.", metavar="HOST:PORT"
     )
     drain_timeout: float = setting(25.0, "Seconds for work in flight after SIGTERM.", low=0.001)
-    socket: Path | None = setting(None, "Run no workload; let local programs attach here.")
+    socket: Path | None = setting(
+        None, "Run no workload; let local programs attach here.", created=True
+    )
     pool_size: str | None = setting(None, "The pool's size, such as 20GiB.", metavar="SIZE")
 
 

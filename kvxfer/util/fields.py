@@ -28,15 +28,19 @@ def setting(
     parser: Callable[[str], T] | None = None,
     flag: bool = True,
     exclusive: bool = False,
+    names_path: bool = False,
+    created: bool = False,
 ) -> T:
     """Declare a field of a `Settings` class.
 
     A number must be at least `low`, and an integer at most `high`. `parser` reads text, where the
     field's type is not enough. Without `flag`, commands have no flag, variable or key for it.
     Of a class's `exclusive` fields a command takes one: the first that its strongest source has.
+    `names_path` marks text that may be a path, and `created` a path that the command makes.
     """
     about = {"help": help, "choices": choices, "low": low, "high": high}
     about |= {"metavar": metavar, "parser": parser, "flag": flag, "exclusive": exclusive}
+    about |= {"names_path": names_path, "created": created}
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=about)
     return dataclasses.field(default=default, metadata=about)

@@ -178,3 +178,25 @@ def test_text_from_a_peer_stays_on_one_line_of_the_log(log_format, capsys, monke
         assert json.loads(line).items() >= {"transfer": text, "peer": "h:1"}.items()
     else:
         assert line.endswith(r"warning: a\nb\x1b[0m transfer='a\nb\x1b[0m' peer='h:1'")
+
+
+def test_a_relative_path_that_leads_nowhere_is_found_beside_the_file(read, tmp_path, monkeypatch):
+    for name in "elsewhere", "run", "llama":
+        (tmp_path / name).mkdir()
+    (tmp_path / "secret").touch()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    paths = {"secret_file": "secret", "socket": "run/a", "socket_dir": "run", "model": "llama"}
+    file = "".join(f"{name} = '{text}'\n" for name, text in paths.items())
+    settings = read(file=file)
+    assert all(str(getattr(settings, n)) == str(tmp_path / text) for n, text in paths.items())
+    assert str(read("--secret-file secret", file).secret_file) == "secret"
+
+
+def test_a_relative_path_that_works_from_here_stays(read, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    for name in "secret", "trace.json", "elsewhere/secret":
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    settings = read(file="secret-file = 'secret'\ntrace = 'trace.json'\nmodel = 'org/llama'")
+    assert (str(settings.secret_file), str(settings.trace)) == ("secret", "trace.json")
+    assert settings.model == "org/llama"

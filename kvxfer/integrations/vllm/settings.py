@@ -11,7 +11,7 @@ from typing import Any
 
 from kvxfer.control.address import is_loopback
 from kvxfer.settings import Network, TransferSettings
-from kvxfer.util import checks
+from kvxfer.util import checks, variables
 from kvxfer.util.fields import kind_of, setting
 
 
@@ -31,6 +31,7 @@ class Settings(TransferSettings):
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
         """Raises ValueError, naming the setting, for one that is unknown or wrong."""
+        variables.warn_of_unknown()
         network = config.get("network", {})
         if not isinstance(network, Mapping):
             raise ValueError(f"network must be an object, not {network!r}")

@@ -1,0 +1,76 @@
+import os
+import re
+
+import pytest
+
+from kvxfer.cli import app, options  # noqa: F401
+from kvxfer.integrations.vllm.settings import Settings
+from kvxfer.util import variables
+from kvxfer.workload.settings import DecodeRunSettings
+from tests.daemon.processes import ROOT, run
+
+SERVICE_LINKS = {
+    f"{service}_{name}": value
+    for service in ("KVXFER", "KVXFER_DECODE", "KVXFER_DATA")
+    for name, value in {
+        "SERVICE_HOST": "10.0.0.11",
+        "SERVICE_PORT": "9882",
+        "SERVICE_PORT_HTTP_METRICS": "9884",
+        "PORT": "tcp://10.0.0.11:9882",
+        "PORT_9882_TCP": "tcp://10.0.0.11:9882",
+        "PORT_9882_TCP_PROTO": "tcp",
+        "PORT_9882_TCP_PORT": "9882",
+        "PORT_53_UDP_ADDR": "10.0.0.11",
+    }.items()
+}
+
+
+@pytest.fixture(autouse=True)
+def as_a_new_process(monkeypatch):
+    monkeypatch.setattr(variables, "_warned", set())
+    monkeypatch.setattr(variables.log, "propagate", True)
+    for name in [name for name in os.environ if name.startswith(("KVXFER_", "KVCACHE_"))]:
+        monkeypatch.delenv(name)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        variables.warn_of_unknown,
+        lambda: Settings.parse({}),
+    ],
+    ids=["library", "vllm"],
+)
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("KVXFER_SECERT", "SECRET"), ("kvxfer_mtu", "MTU"), ("KVXFER_DAT_PORT", "DATA_PORT")],
+)
+def test_a_misspelt_name_warns_once_without_its_value(monkeypatch, caplog, start, name, meant):
+    monkeypatch.setenv(name, "private")
+    start(), start()
+    (line,) = caplog.messages
+    assert line.startswith(name) and f"did you mean 'KVXFER_{meant}'" in line
+    assert "private" not in line
+
+
+def test_a_command_warns_in_its_own_log_format():
+    done = run("decode --log-format json --pool-size x", env={"KVXFER_TRANSPROT": "tcp"})
+    assert re.search(r'"warning".*KVXFER_TRANSPROT.*KVXFER_TRANSPORT', done.stderr)
+
+
+def test_what_kubernetes_injects_is_neither_warned_of_nor_read(monkeypatch, caplog):
+    for name, value in SERVICE_LINKS.items():
+        monkeypatch.setenv(name, value)
+    variables.warn_of_unknown()
+    assert not caplog.messages
+    assert options.resolve(DecodeRunSettings, {}, {}).data_port == 0
+
+
+def test_the_known_names_are_those_that_the_project_reads():
+    read = {f"KVXFER_{key.upper()}" for key in options._KEYS}
+    for path in (ROOT / "kvxfer").rglob("*"):
+        if path.suffix in (".py", ".cc", ".h"):
+            read |= set(re.findall(r'"(KVXFER_[A-Z_]+)"', path.read_text()))
+    for path in filter(os.path.isfile, (ROOT / "scripts").iterdir()):
+        read |= set(re.findall(r"\$\{?(KVXFER_[A-Z_]+)", path.read_text()))
+    assert read == variables.KNOWN

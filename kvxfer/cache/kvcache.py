@@ -17,6 +17,7 @@ from kvxfer.cache.memory import (
     dense_strides,
     view_strides,
 )
+from kvxfer.cache.overlap import groups_sharing_memory
 from kvxfer.cache.spec import ITEM_BYTES, PARTS, CacheSpec, Group, dtype_name
 from kvxfer.gpu.memory import DeviceBytes, DeviceMemory
 from kvxfer.util import checks
@@ -74,12 +75,15 @@ class KVCache:
         Each argument has a tensor for every layer that the rank holds, shaped as `spec.layout`
         says. The tensors may have any positive strides, so K and V may be interleaved, and the
         layers may be views of one allocation. All must be on one device and have the same number
-        of blocks. The pool keeps them alive, and they must not be resized or moved. Raises
-        ValueError for a tensor that does not fit the spec.
+        of blocks. The pool keeps them alive, and they must not be resized or moved.
+
+        No two tensors may overlap, except that groups may share memory block for block, as in
+        vLLM's hybrid caches. Raises ValueError for any other overlap, and for a tensor that does
+        not fit the spec.
         """
         checks.instance("spec", spec, CacheSpec)
         given = {
-            part: () if tensors is None else tuple(tensors)
+            part: () if tensors is None else checks.sequence(part, tensors)
             for part, tensors in zip(PARTS, (k, v, k_scale, v_scale), strict=True)
         }
         layers, found = spec.held_layers, {}
@@ -153,6 +157,7 @@ class _Found(NamedTuple):
     num_blocks: int
     view: View
     extent: int
+    writable: bool
 
 
 def _gpu_index(device: Any) -> int | None:
@@ -171,10 +176,15 @@ def _inspect(name: str, tensor: Any, group: Group, part: str) -> _Found:
     if isinstance(tensor, np.ndarray):
         root = tensor.base if isinstance(tensor.base, np.ndarray) else tensor
         gpu, storage, address, strides = None, root.ctypes.data, tensor.ctypes.data, tensor.strides
-    elif hasattr(tensor, "data_ptr"):
-        gpu, storage = _gpu_index(tensor.device), tensor.untyped_storage().data_ptr()
-        address = tensor.data_ptr()
-        strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+        writable, limit = tensor.flags.writeable, None
+    elif hasattr(tensor, "untyped_storage"):
+        try:
+            gpu, storage = _gpu_index(tensor.device), tensor.untyped_storage().data_ptr()
+            address, limit = tensor.data_ptr(), storage + tensor.untyped_storage().nbytes()
+            strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+        except RuntimeError as error:  # sparse, nested or traced
+            raise ValueError(f"{name} is no plain strided tensor: {error}") from None
+        writable = True
     else:
         raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
 
@@ -200,16 +210,18 @@ def _inspect(name: str, tensor: Any, group: Group, part: str) -> _Found:
     if any(size > 1 and stride <= 0 for size, stride in zip(shape, strides, strict=True)):
         raise ValueError(f"{name} has a stride that is not positive: {strides}")
     view = View(0, 0, *view_strides(group, part, tuple(max(stride, 0) for stride in strides)))
-    return _Found(name, gpu, storage, address, shape[0], view, view.extent(group, part, shape[0]))
+    extent = view.extent(group, part, shape[0])
+    if not storage or (limit is not None and address + extent > limit):
+        raise ValueError(f"{name} reaches beyond its storage, which may have been freed")
+    return _Found(name, gpu, storage, address, shape[0], view, extent, writable)
 
 
 def _gather(spec: CacheSpec, found: dict[tuple[int, str], _Found], owner: object) -> Memory:
-    """Join views of one storage that touch into regions. Gaps may be unmapped, so stay out."""
+    """Join views into regions where they overlap, or touch in one storage. Gaps may be unmapped."""
     first = next(iter(found.values()))
     starts: list[int] = []
     ends: list[int] = []
     views, storage = {}, None
-    first_at: dict[tuple[str, int], _Found] = {}
     for key, each in sorted(found.items(), key=lambda item: item[1].address):
         if each.gpu != first.gpu:
             raise ValueError(f"{each.name} and {first.name} are on different devices")
@@ -217,16 +229,14 @@ def _gather(spec: CacheSpec, found: dict[tuple[int, str], _Found], owner: object
             raise ValueError(
                 f"{each.name} has {each.num_blocks} blocks, and {first.name} {first.num_blocks}"
             )
-        # Groups may share memory, as their block tables keep them apart.
-        other = first_at.setdefault((spec.group_of[key[0]].name, each.address), each)
-        if other is not each:
-            raise ValueError(f"{other.name} and {each.name} are the same memory")
-        if each.storage != storage or each.address > ends[-1]:
+        if not ends or each.address >= ends[-1] + (each.storage == storage):
             starts.append(each.address)
             ends.append(each.address)
-            storage = each.storage
+        storage = each.storage
         ends[-1] = max(ends[-1], each.address + each.extent)
         views[key] = each.view._replace(region=len(starts) - 1, offset=each.address - starts[-1])
     sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
     placement = Placement(spec, first.num_blocks, first.gpu is not None, sizes, views)
-    return Memory(placement, tuple(starts), first.gpu, owner)
+    groups_sharing_memory(placement)  # raises for an overlap that is not allowed
+    writable = all(each.writable for each in found.values())
+    return Memory(placement, tuple(starts), first.gpu, owner, writable)

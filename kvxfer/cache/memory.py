@@ -90,6 +90,8 @@ class Memory:
     """The CUDA device's index, or None for the host."""
     owner: object
     """Keeps the memory alive."""
+    writable: bool = True
+    """False for read-only arrays, which can only be sent from."""
 
     @property
     def shared(self) -> SharedMemory | None:

@@ -1,8 +1,8 @@
 """What a cache means, in the model's coordinates: group, layer, part, head and token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from kvxfer.util import checks
@@ -66,11 +66,9 @@ class CacheGroup:
     """Whether these layers cache one MLA latent instead of K and V."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not 0 < len(self.name) <= 128:
-            raise ValueError(f"a group's name must be 1 to 128 characters, not {self.name!r}")
+        object.__setattr__(self, "name", checks.text("a group's name", self.name, 1, 128))
         object.__setattr__(self, "layers", _layer_list(self.layers, MAX_LAYERS))
-        if self.dtype is not None:
-            object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        _check_fields(self)
 
 
 class Group(NamedTuple):
@@ -204,17 +202,13 @@ class CacheSpec:
         def settle(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
 
-        settle("num_layers", checks.integer("num_layers", self.num_layers, 1, MAX_LAYERS))
-        for name in ("num_kv_heads", "head_dim", "block_size"):
-            settle(name, checks.integer(name, getattr(self, name), 1))
-        settle("tp_size", checks.integer("tp_size", self.tp_size, 1, MAX_HEADS))
+        _check_fields(self)
         settle("tp_rank", checks.integer("tp_rank", self.tp_rank, 0, self.tp_size - 1))
-        settle("dtype", dtype_name(self.dtype))
-        settle("groups", tuple(self.groups))
+        settle("groups", checks.sequence("groups", self.groups))
+        for group in self.groups:
+            checks.instance("each of groups", group, CacheGroup)
         if self.layers is not None:
             settle("layers", _layer_list(self.layers, self.num_layers))
-        if not isinstance(self.model, str) or len(self.model) > 4096:
-            raise ValueError(f"model must be text of at most 4096 characters, not {self.model!r}")
         if len({group.name for group in self.groups}) < len(self.groups):
             raise ValueError("two groups have one name")
         listed = sorted(layer for group in self.held_groups for layer in group.layers)
@@ -255,15 +249,13 @@ class CacheSpec:
             return value
 
         heads = checks.integer("num_kv_heads", pick("num_kv_heads"), 1, MAX_HEADS)
-        head_dim = checks.integer("head_dim", pick("head_dim"), 1)
-        block_size = checks.integer("block_size", pick("block_size"), 1)
+        head_dim, block_size, window = pick("head_dim"), pick("block_size"), group.window
         dtype, layout = pick("dtype"), pick("layout", "HND")
-        mla, scales = bool(pick("mla", False)), bool(pick("scales", False))
+        mla, scales = pick("mla", False), pick("scales", False)
         v_dim = 0 if mla else pick("v_head_dim", 0)
-        v_dim = head_dim if v_dim is None else checks.integer("v_head_dim", v_dim, 0)
-        window = None if group.window is None else checks.integer("window", group.window, 1)
+        v_dim = head_dim if v_dim is None else v_dim
         checks.choice("dtype", dtype, ITEM_BYTES)
-        if not str(layout).startswith("opaque:"):
+        if not layout.startswith("opaque:"):
             checks.choice("layout", layout, ("NHD", "HND", "packed", "opaque:NAME"))
         if layout == "packed" and head_dim * ITEM_BYTES[dtype] % 16:
             raise ValueError(f"layout 'packed' needs heads of whole 16 bytes, not {head_dim} items")
@@ -279,7 +271,7 @@ class CacheSpec:
             layers=tuple(sorted(layer for layer in group.layers if layer in held)),
             heads=head_range(heads, self.tp_size, self.tp_rank),
             window=window,
-            state=bool(group.state),
+            state=group.state,
             num_kv_heads=heads,
             head_dim=head_dim,
             v_head_dim=v_dim,
@@ -291,8 +283,34 @@ class CacheSpec:
         )
 
 
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "num_layers": partial(checks.integer, low=1, high=MAX_LAYERS),
+    "num_kv_heads": partial(checks.integer, low=1),
+    "head_dim": partial(checks.integer, low=1),
+    "v_head_dim": partial(checks.integer, low=0),
+    "block_size": partial(checks.integer, low=1),
+    "window": partial(checks.integer, low=1),
+    "tp_size": partial(checks.integer, low=1, high=MAX_HEADS),
+    "dtype": lambda name, dtype: checks.text(name, dtype_name(dtype)),
+    "layout": checks.text,
+    "model": checks.text,
+    "scales": checks.flag,
+    "mla": checks.flag,
+    "state": checks.flag,
+}
+
+
+def _check_fields(made: CacheSpec | CacheGroup) -> None:
+    """Give its fields built-in types. They all go to each peer, even those that no layer uses."""
+    for field in fields(made):
+        value = getattr(made, field.name)
+        if field.name in _CHECKS and (value is not None or field.default is not None):
+            object.__setattr__(made, field.name, _CHECKS[field.name](field.name, value))
+
+
 def _layer_list(layers: Sequence[int], num_layers: int) -> tuple[int, ...]:
-    listed = tuple(checks.integer("a layer", layer, 0, num_layers - 1) for layer in layers)
+    given = checks.sequence("layers", layers)
+    listed = tuple(checks.integer("a layer", layer, 0, num_layers - 1) for layer in given)
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"layers must list at least one layer, and each once, not {listed}")
     return listed

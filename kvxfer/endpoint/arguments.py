@@ -15,6 +15,8 @@ from kvxfer.util import checks
 from kvxfer.util.limits import MAX_PEERS, MAX_TOKENS
 
 Addresses = str | Sequence[str] | None
+MAX_TABLE_ENTRIES = 32_000_000
+"""Of all groups together. At 4 bytes each they fit one message, with room for its other fields."""
 
 
 def send_request(
@@ -28,13 +30,12 @@ def send_request(
     upto: int | None = None,
     has_payload: bool = False,
 ) -> SendRequest:
-    checks.transfer_id(id)
-    num_tokens = checks.integer("num_tokens", num_tokens, 1, MAX_TOKENS)
+    id, num_tokens = checks.transfer_id(id), _read_num_tokens(pool, num_tokens)
     upto = num_tokens if upto is None else checks.integer("upto", upto, 1, num_tokens)
     timeout = checks.seconds("timeout", timeout)
-    check_tag(tag)
+    tag, has_payload = check_tag(tag), checks.flag("has_payload", has_payload)
     addresses, tables = read_addresses("to", to), read_tables(pool, blocks, num_tokens, 0, upto)
-    return SendRequest(id, addresses, tables, num_tokens, timeout, tag, upto, bool(has_payload))
+    return SendRequest(id, addresses, tables, num_tokens, timeout, tag, upto, has_payload)
 
 
 def expect_request(
@@ -47,12 +48,10 @@ def expect_request(
     tag: Tag,
     source: Addresses,
 ) -> ExpectRequest:
-    checks.transfer_id(id)
-    num_tokens = checks.integer("num_tokens", num_tokens, 1, MAX_TOKENS)
+    id, num_tokens = checks.transfer_id(id), _read_num_tokens(pool, num_tokens)
     skip = checks.integer("skip_tokens", skip_tokens, 0, num_tokens)
     timeout = checks.seconds("timeout", timeout)
-    check_tag(tag)
-    addresses = read_addresses("source", source)
+    tag, addresses = check_tag(tag), read_addresses("source", source)
     for group in pool.spec.held_groups if 0 < skip < num_tokens else ():
         if group.opaque and not group.state and skip % group.block_size:
             raise ValueError(
@@ -88,6 +87,18 @@ def read_addresses(name: str, given: Addresses) -> list[str]:
     if len(set(listed)) < len(listed):
         raise ValueError(f"{name} lists an address twice: {listed}")
     return listed
+
+
+def _read_num_tokens(pool: Placement, given: Any) -> int:
+    count, groups = checks.integer("num_tokens", given, 1, MAX_TOKENS), pool.spec.held_groups
+    if count * len(groups) > MAX_TABLE_ENTRIES:
+        entries = sum(-(-count // group.block_size) for group in groups)
+        if entries > MAX_TABLE_ENTRIES:
+            raise ValueError(
+                f"num_tokens={count} needs {entries} entries in the groups' block tables, but a "
+                f"request may have {MAX_TABLE_ENTRIES}: use larger blocks"
+            )
+    return count
 
 
 @lru_cache(MAX_PEERS)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 from msgspec import Meta, Struct, field
 
 from kvxfer.errors import REASONS, TransferError, printable
+from kvxfer.util import checks
 from kvxfer.util.limits import MAX_ID_CHARS, MAX_PAYLOAD_BYTES, MAX_TAG_BYTES, MAX_TOKENS
 
 VERSION = 1
@@ -205,14 +206,16 @@ def peer_error(message: Bye | Fail, peer: str) -> TransferError:
     return TransferError(reason, f"{peer} says: {printable(message.message, 2000)}")
 
 
-def check_tag(tag: object) -> None:
+def check_tag(tag: Any) -> Tag:
+    """Return the tag as a message can hold it, or raise ValueError."""
     if tag is None:
-        return
+        return None
     if isinstance(tag, (str, bytes)):
         fits = len(tag.encode() if isinstance(tag, str) else tag) <= MAX_TAG_BYTES
     else:
-        fits = isinstance(tag, int) and -(2**63) <= tag < 2**64
+        fits = isinstance(tag := checks.plain(tag), int) and -(2**63) <= tag < 2**64
     if not fits:
         raise ValueError(
             f"tag must be a 64-bit integer, or text or bytes of at most {MAX_TAG_BYTES} bytes"
         )
+    return tag  # type: ignore[no-any-return]

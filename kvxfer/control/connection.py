@@ -10,6 +10,7 @@ from kvxfer.control.unix_control import UnixControl
 from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import TransferError, printable
 from kvxfer.protocol import codec
+from kvxfer.protocol.machine import own_error
 from kvxfer.protocol.messages import Bye, Hello, Message, Ping, peer_error
 from kvxfer.util.limits import MAX_QUEUED_MESSAGES
 
@@ -28,7 +29,7 @@ class Handler:
         """Messages may flow from now on."""
 
     def received(self, message: Message) -> None:
-        """Any exception counts as the peer's breach of the protocol, and ends the connection."""
+        """Any exception ends the connection. Only a ValueError blames the peer for that."""
 
     def lost(self, error: TransferError) -> None:
         """The connection has ended, perhaps before it opened."""
@@ -78,7 +79,10 @@ class Connection:
             self._unix = UnixControl(self._reactor, unix, self.read)
 
     def send(self, message: Message) -> None:
-        """Never blocks or fails. Until the connection opens, messages wait; after it, they drop."""
+        """Never blocks. Until the connection opens, messages wait; after it, they drop.
+
+        It raises only if the message cannot be encoded, and the connection then goes on without it.
+        """
         if not self.is_open:
             if not self.error and len(self._backlog) < MAX_QUEUED_MESSAGES:
                 self._backlog.append(message)
@@ -118,9 +122,12 @@ class Connection:
         else:
             try:
                 self.handler.received(message)
-            except Exception as error:
-                log.debug("a message was refused", exc_info=True, extra={"peer": self.address})
+            except ValueError as error:
                 self.breach(f"{message.__struct_config__.tag}: {error!r}")
+                log.debug("a message was refused", exc_info=True, extra={"peer": self.address})
+            except Exception as error:
+                self.close(own_error(error))
+                log.exception("a message could not be handled", extra={"peer": self.address})
 
     def breach(self, what: str) -> None:
         self.close(TransferError("protocol", f"a message broke the protocol ({printable(what)})"))

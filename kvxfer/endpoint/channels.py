@@ -9,6 +9,7 @@ from kvxfer.endpoint.driver import Driver
 from kvxfer.endpoint.meter import Meter
 from kvxfer.native import _core
 from kvxfer.protocol import actions
+from kvxfer.protocol.machine import own_error
 from kvxfer.protocol.peer import Peer
 from kvxfer.protocol.state import ChannelState
 from kvxfer.transport.base import Channel
@@ -79,14 +80,26 @@ class Channels:
     def _start_job(self, job: actions.StartJob) -> None:
         if job.channel.is_open:
             entry = self._open[job.channel]
-            entry.jobs[job.epoch] = entry.channel.native.start(
-                job.epoch, job.totals, job.slot, job.generation, job.layer
-            )
+            try:
+                entry.jobs[job.epoch] = entry.channel.native.start(
+                    job.epoch, job.totals, job.slot, job.generation, job.layer
+                )
+            except Exception as error:
+                handshake = self._driver.machine.handshake
+                handshake.job_failed(job.channel, job.epoch, own_error(error))
+                handshake.job_ended(job.channel, job.epoch, None, moved=False)
 
     def _add_segments(self, more: actions.AddSegments) -> None:
         entry = self._open[more.channel]
         if more.channel.is_open and (job := entry.jobs.get(more.epoch)):
-            entry.channel.native.append(job, more.overlap, more.plan())
+            try:
+                entry.channel.native.append(job, more.overlap, more.plan())
+            except Exception as error:
+                handshake = self._driver.machine.handshake
+                handshake.job_failed(more.channel, more.epoch, own_error(error))
+                # Before a grant leaves, or the sender's frames would seem to lie outside it.
+                if entry.channel.native.cancel(more.epoch):
+                    handshake.job_ended(more.channel, more.epoch, entry.jobs.pop(more.epoch), False)
 
     def _stop_job(self, job: actions.StopJob) -> None:
         channel = self._open[job.channel].channel

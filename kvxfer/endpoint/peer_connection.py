@@ -13,7 +13,8 @@ from kvxfer.endpoint.driver import Driver
 from kvxfer.endpoint.meter import Meter
 from kvxfer.errors import TransferError
 from kvxfer.protocol import actions
-from kvxfer.protocol.messages import Hello, Message, Offer, Step
+from kvxfer.protocol.machine import own_error
+from kvxfer.protocol.messages import Confirm, Extend, Grant, Hello, Message, Offer, Step
 from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.protocol.state import PeerState
 from kvxfer.transport.base import Channel, Unusable
@@ -53,7 +54,12 @@ class EndpointContext:
 
     def _send(self, action: actions.Send) -> None:
         if found := self.connections.get(action.peer):
-            found.connection.send(action.message)
+            try:
+                found.connection.send(message := action.message)
+            except MemoryError as error:
+                if not isinstance(message, Offer | Grant | Extend | Confirm):
+                    raise
+                self.driver.machine.fail(message.id, own_error(error))
 
     def _disconnect(self, action: actions.Disconnect) -> None:
         if found := self.connections.get(action.peer):
@@ -74,7 +80,7 @@ class PeerConnection(Handler):
         self._closing: set[asyncio.Task[None]] = set()
 
     def greeted(self, hello: Hello) -> None:
-        self.peer.greet(hello)
+        self._driver.machine.greet(self.peer, hello)
 
     def opened(self) -> None:
         context, peer = self._context, self.peer
@@ -93,7 +99,10 @@ class PeerConnection(Handler):
     def received(self, message: Message) -> None:
         if isinstance(message, Step):
             if negotiation := self._negotiations.get(message.channel):
-                negotiation.deliver(message)
+                try:
+                    negotiation.deliver(message)
+                except asyncio.QueueFull:
+                    raise ValueError("the step is one too many") from None
             return
         self._driver.give(self._driver.machine.received, self.peer, message)
         if isinstance(message, Offer):

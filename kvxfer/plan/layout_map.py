@@ -150,8 +150,8 @@ class LayoutMap:
         """The coverage mask of some overlaps. Raises if they are not distinct ones of this map."""
         mask = 0
         for index in overlaps:
-            if mask & self.overlaps[index].coverage:
-                raise ValueError("an overlap is listed twice")
+            if index >= len(self.overlaps) or mask & self.overlaps[index].coverage:
+                raise ValueError("an overlap is unknown, or listed twice")
             mask |= self.overlaps[index].coverage
         if not mask:
             raise ValueError("no overlap is listed")

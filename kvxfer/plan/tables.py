@@ -73,8 +73,9 @@ def read_integers(name: str, values: Any) -> Any:
     return array.astype(np.int64, copy=False)
 
 
-def tables_to_wire(tables: Tables) -> dict[str, bytes]:
-    return {name: table.tobytes() for name, table in tables.items()}
+def tables_to_wire(tables: Tables) -> dict[str, Any]:
+    """No copy is made: a view is encoded as its bytes."""
+    return {name: memoryview(table) for name, table in tables.items()}  # type: ignore[arg-type]
 
 
 def tables_from_wire(
@@ -85,4 +86,6 @@ def tables_from_wire(
 
 def arrays_from_wire(data: dict[str, bytes]) -> dict[str, Any]:
     """Return tables that are not checked yet."""
+    if any(len(raw) % 4 for raw in data.values()):
+        raise ValueError("a block table is not of whole 32-bit numbers")
     return {name: memoryview(raw).cast("i") for name, raw in data.items()}

@@ -4,7 +4,8 @@ from typing import Any, get_args
 
 import msgspec
 
-from kvxfer.protocol.messages import AnyMessage, Message, Ping
+from kvxfer.protocol.messages import AnyMessage, Id, Message, Ping, Unread
+from kvxfer.util import checks
 
 # A caller's id or tag may be of a subclass, such as numpy's, which msgspec leaves to us.
 _AS_BASE: dict[type, Any] = {
@@ -19,6 +20,8 @@ def _as_base(value: object) -> object:
     for base, convert in _AS_BASE.items():
         if isinstance(value, base):
             return convert(value)
+    if (scalar := checks.plain(value)) is not value and type(scalar) in (*_AS_BASE, bool):
+        return scalar
     raise TypeError(f"a message cannot hold a {type(value).__name__}")
 
 
@@ -33,6 +36,10 @@ class _Envelope(msgspec.Struct):
     n: int = 0
 
 
+class _Subject(_Envelope):
+    id: Id | None = None
+
+
 def decode(data: bytes) -> Message:
     """Return a peer's message, with the declared types and bounds, or raise ValueError."""
     try:
@@ -43,5 +50,8 @@ def decode(data: bytes) -> Message:
             if envelope.type in _KNOWN_TYPES:
                 raise
             return Ping(connection=envelope.link, n=envelope.n)
+        except MemoryError:  # block tables may be large, and their transfer alone is to fail
+            subject = msgspec.msgpack.decode(data, type=_Subject)
+            return Unread(subject.id, connection=subject.link, n=subject.n)
     except Exception as error:  # deep nesting is a RecursionError
         raise ValueError(str(error)) from None

@@ -9,11 +9,22 @@ from msgspec import Struct
 
 from kvxfer.errors import TransferError
 from kvxfer.plan.layout_map import LayoutMap
-from kvxfer.protocol.actions import Action, CloseChannel, Complete, Send
+from kvxfer.protocol.actions import Action, CloseChannel, Complete, Disconnect, Send
 from kvxfer.protocol.contents import Identity
 from kvxfer.protocol.handshake import notices
 from kvxfer.protocol.handshake.base import Handshake, S
-from kvxfer.protocol.messages import Fail, Hangup, Message, Open, Record, Renew, Want, peer_error
+from kvxfer.protocol.messages import (
+    Fail,
+    Hangup,
+    Hello,
+    Message,
+    Open,
+    Record,
+    Renew,
+    Unread,
+    Want,
+    peer_error,
+)
 from kvxfer.protocol.peer import Peer, Profile, as_peer
 from kvxfer.protocol.state import Access, ChannelState, PeerState, Phase
 from kvxfer.util import limits
@@ -149,19 +160,46 @@ class Machine(ABC, Generic[S]):
         """Return the peer for a connection that is not open yet. Add it to `peers` if we dial."""
         return Peer(address, self.profile, self._actions)
 
+    def greet(self, peer: Peer, hello: Hello) -> None:
+        """Raises TransferError if the connection must not open.
+
+        It opens though the specs differ, so that the listener learns which ids will never come.
+        """
+        try:
+            peer.greet(hello)
+        except TransferError as error:
+            other_role = "receiver" if self.profile.sending else "sender"
+            if error.reason != "mismatch" or hello.role != other_role:
+                raise
+            peer.refusal = TransferError("mismatch", f"{error.message} (with {peer.address})")
+
     def connected(self, peer: Peer) -> None:
-        """The peer has passed `Peer.greet`."""
-        peer.is_open = True
+        """The peer has passed `greet`."""
+        dialed, peer.is_open = peer in self.peers, True
         self.peers.add(peer)
         self.handshake.peer_changed(peer)
+        if not peer.refusal:
+            return
+        self.last_refused_peer = f" (last refused: {peer.address}, {peer.refusal})"
+        # One that compares contents goes on claiming ids, and has each refused in turn.
+        if dialed and not self.profile.by_content:
+            self._actions.extend(self._last_words(peer, peer.refusal))
+            self._actions.append(Disconnect(peer, peer.refusal))
 
     def received(self, peer: Peer, message: Message) -> None:
-        """Raises for a message that breaks the protocol; the connection must then end."""
+        """Raises ValueError for a message that breaks the protocol. Any exception ends the link."""
         if peer.refusal:
             if isinstance(message, Want | Fail):
-                self.reject(message.id, peer.refusal, [peer] if isinstance(message, Want) else [])
+                self._on_misfit(peer, message, peer.refusal)
         elif isinstance(message, Record):
-            self.handshake.record(peer, message)
+            try:
+                self.handshake.record(peer, message)
+            except MemoryError as error:
+                self.reject(message.id, own_error(error), [peer])
+        elif isinstance(message, Unread):
+            if message.id is None:
+                raise MemoryError
+            self.reject(message.id, own_error(MemoryError()), [peer])
         elif isinstance(message, Renew):
             if (state := peer.transfers.get(message.id)) and not state.aborted:
                 state.deadline = max(state.deadline, self._now + message.seconds)
@@ -191,6 +229,8 @@ class Machine(ABC, Generic[S]):
     def channel_not_built(self, peer: Peer, number: int, error: TransferError) -> None:
         if fatal := peer.not_built(number, error):
             self.last_refused_peer = f" (no channel with {peer.address}: {fatal})"
+            if self.profile.sending and not fatal.retryable:
+                self._actions.extendleft(self._last_words(peer, fatal))  # before the `Disconnect`
 
     def channel_closed(self, closed: CloseChannel) -> None:
         """Neither side reaches our pool through the channel any more."""
@@ -255,6 +295,18 @@ class Machine(ABC, Generic[S]):
             if part.phase is not Phase.DONE and peer is not origin:
                 self._refuse(peer, state.id, error)
 
+    def _last_words(self, peer: Peer, error: TransferError) -> list[Action]:
+        """Name the ids that fail with a connection. The peer may not know that they were ours."""
+        return [Send(peer, Fail(id, error.reason, error.message)) for id in peer.transfers]
+
+    def _on_misfit(self, peer: Peer, message: Want | Fail, error: TransferError) -> None:
+        """A peer whose spec differs names an id. That fails, unless other peers serve all of it."""
+        admission, tell = self.live.get(message.id), [peer] if isinstance(message, Want) else []
+        if not admission or peer in admission.state.peers or not self._has_all_peers(admission):
+            self.reject(message.id, error, tell)
+        elif tell:
+            self._refuse(peer, message.id, error)
+
     def _on_fail(self, peer: Peer, message: Fail) -> None:
         transfer_id, error = message.id, peer_error(message, peer.address)
         admission = self.live.get(transfer_id)
@@ -295,6 +347,9 @@ class Machine(ABC, Generic[S]):
     def _heed_other(self, notice: notices.Notice) -> None: ...
 
     @abstractmethod
+    def _has_all_peers(self, admission: Admission[S]) -> bool: ...
+
+    @abstractmethod
     def _still_needs(self, admission: Admission[S], layout: LayoutMap) -> bool:
         """Whether a peer that has no part yet is one that the transfer cannot do without."""
 
@@ -303,6 +358,12 @@ class Machine(ABC, Generic[S]):
 
 
 _SUCCEEDED = Outcome()
+
+
+def own_error(cause: Exception) -> TransferError:
+    """What a transfer or a connection ends with when this endpoint is at fault, and not a peer."""
+    what = "ran out of memory" if isinstance(cause, MemoryError) else f"failed with {cause!r:.300}"
+    return TransferError("internal", f"the endpoint {what} while it served a transfer")
 
 
 def too_many(in_flight: int) -> TransferError | None:

@@ -58,6 +58,12 @@ class Ping(Message):
     """A heartbeat. A message whose type this release does not know is read as one."""
 
 
+class Unread(Message):
+    """Never sent. It stands for a message that we had too little memory to decode."""
+
+    id: Id | None = None
+
+
 class Bye(Message):
     reason: str
     message: str

@@ -96,6 +96,9 @@ class ReceiveMachine(Machine[ReceiveState]):
             return Outcome(full_hit=admission.state.identity)
         return super()._outcome_of(admission)
 
+    def _has_all_peers(self, admission: Admission[ReceiveState]) -> bool:
+        return admission.state.offered == self.handshake.everything
+
     def _still_needs(self, admission: Admission[ReceiveState], layout: LayoutMap) -> bool:
         state = admission.state
         return not state.offered & layout.coverage_of(layout.assigned(state.id))

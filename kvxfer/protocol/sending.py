@@ -65,6 +65,9 @@ class SendMachine(Machine[SendState]):
             if writes and part.attempt and part.phase is not Phase.DONE:
                 self._send(part.peer, Stopped(notice.state.id, part.attempt.offer.epoch))
 
+    def _has_all_peers(self, admission: Admission[SendState]) -> bool:
+        return admission.state.all_known
+
     def _still_needs(self, admission: Admission[SendState], layout: LayoutMap) -> bool:
         missing = admission.missing
         owed = missing is None or bool(missing.get(layout.dst.spec.tp_rank))

@@ -15,7 +15,7 @@ from kvxfer.util.limits import MAX_ID_CHARS
 
 T = TypeVar("T")
 FOREVER = 1e9  # seconds; any longer time must still fit a message
-_NUMBERS = (int, float, Real)  # the first two are quicker to test for
+_NUMBERS: Any = (int, float, Real)  # the first two are quicker to test for
 
 
 def plain(value: Any) -> Any:

@@ -97,7 +97,7 @@ class Connection:
         message = codec.decode(data)
         with self.node.driver() as machine:
             if isinstance(message, Hello):
-                self.peer.greet(message)
+                machine.greet(self.peer, message)
                 for each in self._backlog:
                     self.send(each)
                 machine.connected(self.peer)

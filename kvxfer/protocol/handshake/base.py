@@ -5,9 +5,10 @@ from collections import deque
 from functools import partial
 from typing import Generic, TypeVar
 
+from kvxfer.errors import TransferError
 from kvxfer.plan.segments import Tables, count_segments, moved_tokens, plan
 from kvxfer.protocol.actions import Action, AddSegments, StartJob, StopJob
-from kvxfer.protocol.handshake.notices import Drained, Ended, Notice
+from kvxfer.protocol.handshake.notices import Drained, Ended, Failed, Notice
 from kvxfer.protocol.messages import Confirm, Extend, Grant, Record
 from kvxfer.protocol.requests import Slot
 from kvxfer.protocol.state import (
@@ -61,7 +62,14 @@ class Handshake(ABC, Generic[S]):
     def record(self, peer: PeerState, record: Record) -> None:
         """Take a peer's record. Raises if it breaks the protocol; the connection must then end."""
 
-    def job_ended(self, channel: ChannelState, epoch: int, job: JobResult, moved: bool) -> None:
+    def job_failed(self, channel: ChannelState, epoch: int, error: TransferError) -> None:
+        """We could not start or plan a job. `job_ended` must follow, even if it never began."""
+        if (found := self._jobs.get((channel, epoch))) and not found[0].aborted:
+            self._fail(found[0], error)
+
+    def job_ended(
+        self, channel: ChannelState, epoch: int, job: JobResult | None, moved: bool
+    ) -> None:
         """If not `moved`, it was stopped or its source revoked, and a `fail` says why."""
         if not (found := self._jobs.pop((channel, epoch), None)):
             return
@@ -105,6 +113,10 @@ class Handshake(ABC, Generic[S]):
                 self.notices.append(Drained(state, part))
         self._settle(state)
         return True
+
+    def _fail(self, state: S, error: TransferError) -> None:
+        self.notices.append(Failed(state, error))
+        self.abort(state)
 
     def _about(
         self, peer: PeerState, record: Grant | Extend | Confirm

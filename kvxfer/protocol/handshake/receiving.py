@@ -10,7 +10,7 @@ from kvxfer.protocol.actions import Action, Send
 from kvxfer.protocol.choice import Mode
 from kvxfer.protocol.contents import Identity, mismatch
 from kvxfer.protocol.handshake.base import Handshake
-from kvxfer.protocol.handshake.notices import Failed, Unexpected, Unmatched
+from kvxfer.protocol.handshake.notices import Unexpected, Unmatched
 from kvxfer.protocol.messages import Ack, Confirm, Extend, Grant, Offer, Record
 from kvxfer.protocol.requests import ExpectRequest, Slot
 from kvxfer.protocol.state import Access, Attempt, PeerState, PeerTransfer, Phase, ReceiveState
@@ -165,10 +165,6 @@ class ReceiveHandshake(Handshake[ReceiveState]):
         if result.payload is None and confirm:
             result.payload = confirm.payload
         self._act(Send(part.peer, Ack(state.id, job.nbytes, attempt.waited, job.wire_seconds)))
-
-    def _fail(self, state: ReceiveState, error: TransferError) -> None:
-        self.notices.append(Failed(state, error))
-        self.abort(state)
 
     def _rewind(self, part: PeerTransfer) -> None:
         part.phase = Phase.OFFERED  # only a new offer can name a channel that is open

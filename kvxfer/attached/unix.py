@@ -15,7 +15,8 @@ from kvxfer.attached import messages
 from kvxfer.control.local_connection import new_unpacker, peer_ids
 from kvxfer.errors import SetupError, printable
 from kvxfer.protocol.codec import encode
-from kvxfer.transport.fd_passing import short_path
+from kvxfer.transport.fd_passing import receive_descriptors, short_path
+from kvxfer.util.descriptors import FOR_AN_ENDPOINT, shortage, shortage_behind
 from kvxfer.util.forks import close_in_children
 from kvxfer.util.limits import MAX_PEERS
 
@@ -58,6 +59,8 @@ def greet(path: Path, wanted: type[messages.Message], timeout: float) -> Greeted
 
     The caller closes the connection and the descriptors.
     """
+    if why := shortage(FOR_AN_ENDPOINT if wanted is messages.Welcome else 2):
+        raise SetupError(f"cannot open {path}: {why}")
     greeting = messages.Greeting(str(wanted.__struct_config__.tag), messages.VERSION)
     with ExitStack() as undo:
         connection = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -71,10 +74,8 @@ def greet(path: Path, wanted: type[messages.Message], timeout: float) -> Greeted
                 raise PermissionError
             connection.sendall(encode(greeting))
             # The descriptors ride on one byte, ahead of the answer.
-            _, descriptors, _, _ = socket.recv_fds(connection, 1, _MAX_DESCRIPTORS)
-            for fd in descriptors:
+            for fd in (descriptors := receive_descriptors(connection, _MAX_DESCRIPTORS)):
                 undo.callback(os.close, fd)
-                os.set_inheritable(fd, False)
             while (answer := next(unpacker, None)) is None:
                 if not (data := connection.recv(1 << 16)):
                     raise ConnectionResetError
@@ -90,7 +91,8 @@ def greet(path: Path, wanted: type[messages.Message], timeout: float) -> Greeted
         except TimeoutError:
             raise SetupError(f"the daemon at {path} did not answer in {timeout:g} s") from None
         except OSError as error:
-            raise SetupError(f"cannot open {path}: {error.strerror or error}") from None
+            why = shortage_behind(error) or error.strerror or str(error)
+            raise SetupError(f"cannot open {path}: {why}") from None
         except (ValueError, msgpack.UnpackException):
             raise SetupError(f"what answers at {path} is no kvxfer daemon") from None
         if isinstance(answer, messages.Refused):

@@ -27,6 +27,10 @@ def is_loopback(host: str) -> bool:
     return ip.is_loopback if ip else host == "localhost"
 
 
+def is_ip(host: str) -> bool:
+    return _as_ip(host) is not None
+
+
 def is_wildcard(host: str) -> bool:
     ip = _as_ip(host)
     return ip is not None and ip.is_unspecified
@@ -38,13 +42,19 @@ def family_of(ip: str) -> socket.AddressFamily:
 
 def resolve(host: str) -> str:
     """Return a host's IP address, IPv4 if it has both. Blocks for a name."""
-    if _as_ip(host):
-        return host
+    return resolve_all(host)[0]
+
+
+def resolve_all(host: str) -> list[str]:
+    """Return a host's IP addresses, those of IPv4 first, or raise SetupError. Blocks for a name."""
+    if is_ip(host):
+        return [host]
     try:
         found: list[Any] = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot resolve the host {host!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    found = sorted(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
 def advertised(host: str, port: int, advertise: str | None) -> str:

@@ -1,140 +1,162 @@
 """The dialing side of a connection: it tries until the peer is there, and then never reconnects."""
 
 import asyncio
+import logging
+import os
+import time
 from collections.abc import Callable, Sequence
 
 import zmq
 
-from kvxfer.control.address import format_address, parse_address, resolve
+from kvxfer.control.address import parse_address
 from kvxfer.control.auth import Key
 from kvxfer.control.connection import Connection
+from kvxfer.control.dial_attempt import DialAttempt, Failure, wants_secret
+from kvxfer.control.lookup import Lookup
 from kvxfer.control.reactor import Reactor
-from kvxfer.control.zmq_socket import ZmqSocket
-from kvxfer.errors import SetupError, TransferError
-from kvxfer.protocol import codec
-from kvxfer.protocol.messages import Bye, Hello
+from kvxfer.control.redial import REDIAL_SECONDS, retry_pause
+from kvxfer.errors import TransferError
+from kvxfer.protocol.messages import Hello
+from kvxfer.util import descriptors
 
-_RETRY_SECONDS = 0.05
-# An endpoint with a secret and one without may hang up on each other before either says why.
-_SILENT_REFUSALS = 20
+log = logging.getLogger("kvxfer")
+_HEAD_START_SECONDS = 0.25  # of each address over the next
 
 
 class Dialer:
+    """Dials in rounds until its connection opens or is closed. Used on the control thread.
+
+    A round tries every address that the name has by then. An address that is silent is tried anew
+    in the next round, while one earlier attempt stays for `peer_timeout`, as it may only be slow.
+    """
+
     def __init__(
         self,
         reactor: Reactor,
         connection: Connection,
         keys: Sequence[Key],
+        peer_timeout: float,
         introduce: Callable[[Connection], Hello],
     ) -> None:
         self._reactor = reactor
         self._connection = connection
-        self._keys = list(keys)
+        self._keys = keys
+        self._peer_timeout = peer_timeout
         self._introduce = introduce
-        self._zmq: ZmqSocket | None = None
-        self._task: asyncio.Task[None] | None = None
-        self._silent_refusals = 0
+        host, self._port = parse_address(connection.address)
+        self._lookup = Lookup(host)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._slow: dict[str, asyncio.Task[None]] = {}  # by IP address
+        self._refusal: TransferError | None = None
+        """Ends the dialing, unless an attempt that is under way succeeds."""
+        self._logged: set[str] = set()
 
     def start(self) -> None:
         if not self._connection.error:
-            self._task = self._reactor.spawn(self._resolve())
+            self._track(self._reactor.spawn(self._dial()))
 
     def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-        if self._zmq:
-            self._zmq.close(linger=self._connection.zmq is not None)
+        self._stop()
+        if self._connection.zmq:
+            self._connection.zmq.close(linger=True)
 
-    async def _resolve(self) -> None:
-        host = parse_address(self._connection.address)[0]
+    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _stop(self) -> None:
+        self._lookup.close()
+        for task in self._tasks:
+            task.cancel()
+
+    async def _dial(self) -> None:
+        began = time.monotonic()
+        while True:
+            addresses = await self._lookup.addresses()
+            if self._lookup.failure:
+                self._set_back(self._lookup.failure, logging.WARNING)
+                if not addresses:
+                    self._check_descriptors()
+            if addresses:
+                await self._round(addresses)
+            if self._refusal and self._slow:
+                await asyncio.wait(self._slow.values())
+            if self._refusal and not self._connection.is_open:
+                return self._reactor.guarded(self._connection.close, self._refusal)
+            await asyncio.sleep(retry_pause(time.monotonic() - began))
+
+    async def _round(self, addresses: list[str]) -> None:
+        end, tries = time.monotonic() + REDIAL_SECONDS, {}
+        head_start = min(_HEAD_START_SECONDS, REDIAL_SECONDS / 2 / len(addresses))
+        for ip in addresses:
+            tries[ip] = self._track(self._reactor.spawn(self._try(ip)))
+            await asyncio.wait([tries[ip]], timeout=head_start)
+        await asyncio.wait(tries.values(), timeout=max(end - time.monotonic(), head_start))
+        self._slow = {ip: task for ip, task in self._slow.items() if not task.done()}
+        for ip, task in tries.items():
+            if not task.done():
+                self._set_back(f"{ip} is silent")
+                if self._slow.setdefault(ip, task) is not task:
+                    task.cancel()
+
+    async def _try(self, ip: str) -> None:
+        keys: list[Key | None] = list(self._keys)  # afresh, as a secret's file may change
+        address = self._connection.address
         try:
-            # Not by ZMQ, whose one I/O thread would hold up every other peer meanwhile.
-            self._connection.dialed_host = await asyncio.to_thread(resolve, host)
-        except SetupError as error:
-            self._reactor.guarded(self._connection.close, TransferError("peer_lost", str(error)))
-        else:
-            self._reactor.guarded(self._connect)
-
-    def _connect(self) -> None:
-        connection = self._connection
-        if connection.error:
+            async with asyncio.timeout(max(self._peer_timeout, REDIAL_SECONDS)):
+                for key in keys or [None]:
+                    if (failure := await self._attempt(ip, key)) is not Failure.WRONG_KEY:
+                        break
+                hung_up = failure is Failure.HUNG_UP
+                if hung_up and await wants_secret(ip, self._port) is (not keys):
+                    failure = Failure.WRONG_MECHANISM
+        except TimeoutError:
             return
-        host = str(connection.dialed_host)
-        hello = self._introduce(connection)
-        try:
-            self._zmq = port = ZmqSocket(self._reactor, zmq.DEALER, self._read)
-            port.socket.set(zmq.IPV6, ":" in host)
-            port.socket.set(zmq.RECONNECT_IVL, int(_RETRY_SECONDS * 1000))
-            if self._keys:
-                self._keys[0].secure_dialer(port.socket)
-                hello.proof = self._keys[0].proof(b"dial", connection.id)
-            port.monitor(self._on_event)
-            port.socket.connect(
-                f"tcp://{format_address(host, parse_address(connection.address)[1])}"
-            )
         except zmq.ZMQError as error:
-            connection.close(
-                TransferError("peer_lost", f"cannot dial {connection.address}: {error}")
+            self._refusal = (
+                TransferError("limit", f"cannot dial {address}: {descriptors.explain(error.errno)}")
+                if error.errno in descriptors.EXHAUSTED
+                else TransferError("peer_lost", f"cannot dial {address}: {error}")
             )
             return
-        port.watch()
-        port.send(codec.encode(hello))
-
-    def _on_event(self, event: int) -> None:
-        connection = self._connection
-        if event == zmq.EVENT_CONNECTED:
-            return
-        if connection.is_open or self._drained_and_open():
-            connection.disconnected()
-            return
-        self._silent_refusals += event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and len(self._keys) > 1:
-            self._keys.pop(0)
-        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-            connection.close(
-                TransferError("auth", f"{connection.address} does not accept our secret")
-            )
-        elif (
-            event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL or self._silent_refusals > _SILENT_REFUSALS
-        ):
-            state = "has no secret, while we have one" if self._keys else "needs a secret"
-            connection.close(
-                TransferError("auth", f"{connection.address} {state}, or is not kvxfer")
-            )
-        if self._zmq and not connection.error:
-            self._zmq.close()
-            self._reactor.loop.call_later(_RETRY_SECONDS, self._reactor.guarded, self._connect)
-
-    def _drained_and_open(self) -> bool:
-        """The peer's hello or refusal may be waiting behind the news of its going."""
-        assert self._zmq is not None
-        self._zmq.drain()
-        return self._connection.is_open
-
-    def _read(self) -> None:
-        port, connection = self._zmq, self._connection
-        assert port is not None
-        data = port.socket.recv()
-        port.skip_rest()
-        try:
-            message = codec.decode(data)
-        except ValueError as error:
-            connection.breach(str(error))
-            return
-        if connection.is_open or isinstance(message, Bye):
-            connection.deliver(message)
-        elif isinstance(message, Hello):
-            self._greet(port, message)
-
-    def _greet(self, port: ZmqSocket, hello: Hello) -> None:
-        connection = self._connection
-        try:
-            if self._keys and not self._keys[0].proves(b"accept", connection.id, hello.proof):
-                raise TransferError("auth", f"{connection.address} does not know our secret")
-            hello.check_version()
-            connection.handler.greeted(hello)
-        except TransferError as error:
-            port.send(codec.encode(Bye.of(error)))
-            connection.close(error)
+        if failure in (Failure.WRONG_KEY, Failure.WRONG_MECHANISM):
+            self._slow.pop(ip, None)  # this address has had its say
+        if failure is Failure.WRONG_KEY:
+            self._refusal = TransferError("auth", f"{address} does not accept our secret")
+        elif failure is Failure.WRONG_MECHANISM:
+            state = "has no secret, while we have one" if keys else "needs a secret"
+            self._refusal = TransferError("auth", f"{address} {state}, or is not kvxfer")
+        elif failure is Failure.HUNG_UP:
+            self._set_back(f"{ip} hangs up without a word, as a proxy with no backend does")
         else:
-            connection.open(port, None)
+            self._set_back(f"{ip} takes no connection")
+
+    async def _attempt(self, ip: str, key: Key | None) -> Failure:
+        """Return why it failed. If it succeeds, all our tasks are cancelled."""
+        with self._reactor:
+            # A slow peer admits several attempts, and must be able to tell them apart.
+            hello = self._introduce(self._connection)
+            hello.connection = os.urandom(16)
+            attempt = DialAttempt(self._reactor, self._connection, ip, key, hello)
+        try:
+            if (failure := await attempt.failure) is Failure.UNREACHABLE:
+                self._check_descriptors()
+            return failure
+        finally:
+            with self._reactor:
+                if attempt.won:
+                    self._stop()
+                else:
+                    attempt.abandon()
+
+    def _check_descriptors(self) -> None:
+        """Neither ZMQ nor a resolver says so when it has failed for lack of one."""
+        if why := descriptors.shortage():
+            self._refusal = TransferError("limit", f"cannot dial {self._connection.address}: {why}")
+
+    def _set_back(self, why: str, level: int = logging.INFO) -> None:
+        address = self._connection.address
+        if why not in self._logged:
+            self._logged.add(why)
+            log.log(level, "dialing %s: %s; trying again", address, why, extra={"peer": address})

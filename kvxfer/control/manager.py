@@ -11,6 +11,7 @@ from kvxfer.control.connection import Connection, Handler
 from kvxfer.control.dialer import Dialer
 from kvxfer.control.listener import Listener
 from kvxfer.control.reactor import Reactor
+from kvxfer.control.zmq_socket import start_threads
 from kvxfer.errors import TransferError
 from kvxfer.protocol.messages import Hello
 from kvxfer.util.limits import MAX_PEERS
@@ -29,6 +30,7 @@ class ConnectionManager:
         self._listener: Listener | None = None
         self._refusal: TransferError | None = None
         self.connections: dict[Connection, Dialer | None] = {}
+        start_threads(reactor.context)
 
     def listen(
         self,
@@ -63,7 +65,7 @@ class ConnectionManager:
         """The caller sets the connection's handler at once. Raises TransferError at the limit."""
         connection = self._new_connection(os.urandom(16), address)
         self.connections[connection] = dialer = Dialer(
-            self._reactor, connection, self._keys, self._introduce
+            self._reactor, connection, self._keys, self._peer_timeout, self._introduce
         )
         self._reactor.soon(dialer.start)
         return connection

@@ -24,10 +24,13 @@ class UnixControl:
         """On the control thread. `connection` stays the caller's to close."""
         self._reactor = reactor
         self._on_message = on_message
-        self._socket = connection.dup()
+        self._peer_reads = self.closed = False
+        try:
+            self._socket = connection.dup()
+        except OSError:  # no descriptor is left, so both sides' messages stay with ZMQ
+            self.closed = True
+            return
         self._fd = self._socket.fileno()
-        self._peer_reads = False
-        self.closed = False
         forks.close_in_children(self._fd)
         reactor.loop.add_reader(self._fd, reactor.guarded, self.drain)
         _core.send_packet(self._fd, _READING)

@@ -1,14 +1,13 @@
 """A ZMQ socket on the reactor's loop."""
 
-import itertools
-import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import zmq
 
 from kvxfer.control.reactor import Reactor
-from kvxfer.util import forks
+from kvxfer.control.zmq_monitor import Monitor
 from kvxfer.util.limits import MAX_MESSAGE_BYTES, MAX_QUEUED_MESSAGES
 
 # Plain ints: the enums' operators cost more than the calls.
@@ -16,15 +15,13 @@ _EVENTS, _POLLIN, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _BURST = 32  # messages in one turn of the loop
 _LINGER_MS = 500  # for the last acknowledgement and the bye
-_monitor_numbers = itertools.count()
-_OPENED = zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED
-_WATCHED = (
-    _OPENED
-    | zmq.EVENT_DISCONNECTED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-)
+_NO_SUCH_KIND = 999
+
+
+def start_threads(context: zmq.Context[Any]) -> None:
+    """Have ZMQ start its threads now. It would at the first dial, and abort with no descriptors."""
+    with suppress(zmq.ZMQError):  # it starts them before it looks at the kind
+        context.socket(_NO_SUCH_KIND)
 
 
 class ZmqSocket:
@@ -34,7 +31,7 @@ class ZmqSocket:
         self._reactor = reactor
         self._on_readable = on_readable
         self._draining = False
-        self._monitor: ZmqSocket | None = None
+        self._monitor: Monitor | None = None
         self.socket = reactor.context.socket(kind)
         self.socket.set(zmq.LINGER, 0)
         self.socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
@@ -42,19 +39,7 @@ class ZmqSocket:
         self._fd: Any = self.socket.get(zmq.FD)
 
     def monitor(self, on_event: Callable[[int], None]) -> None:
-        def read() -> None:
-            event, value = struct.unpack("=HI", monitor.socket.recv_multipart(_NOBLOCK)[0])
-            if event & _OPENED:
-                forks.close_in_children(value)
-            elif event == zmq.EVENT_DISCONNECTED:
-                forks.forget(value)
-            on_event(event)
-
-        address = f"inproc://monitor-{next(_monitor_numbers)}"
-        self.socket.monitor(address, _WATCHED)
-        self._monitor = monitor = ZmqSocket(self._reactor, zmq.PAIR, read)
-        monitor.socket.set(zmq.RCVHWM, 0)  # a full monitor would block ZMQ's own thread
-        monitor.socket.connect(address)
+        self._monitor = Monitor(self._reactor, self.socket, on_event)
 
     def watch(self) -> None:
         self._reactor.loop.add_reader(self._fd, self._reactor.guarded, self.drain)
@@ -79,7 +64,10 @@ class ZmqSocket:
             self.socket.recv(_NOBLOCK)
 
     def send(self, data: bytes, to: bytes | None = None) -> bool:
-        """Never blocks. Returns False if the peer is gone, or its queue is full."""
+        """Never blocks. Returns False if the peer is gone, or its queue is full.
+
+        If it is interrupted, the message has left whole or not at all.
+        """
         socket = self.socket
         try:
             if to is not None:
@@ -88,6 +76,13 @@ class ZmqSocket:
             sent = True
         except zmq.ZMQError:
             sent = False
+        except BaseException:
+            # A signal's exception may have come between the frames, even from within pyzmq, and the
+            # next message would go to this peer. If it has not, a ROUTER drops the lone frame.
+            if to is not None:
+                with suppress(zmq.ZMQError):
+                    socket.send(data, _NOBLOCK)
+            raise
         # ZMQ's descriptor signals edges, and a send may have swallowed one.
         if not (self._draining or socket.closed) and socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             self._reactor.soon(self.drain)
@@ -97,7 +92,4 @@ class ZmqSocket:
         if self.socket.closed:
             return
         self._reactor.loop.remove_reader(self._fd)
-        if self._monitor:
-            self.socket.disable_monitor()
-            self._monitor.close()
-        self.socket.close(_LINGER_MS if linger else 0)
+        (self._monitor or self.socket).close(_LINGER_MS if linger else 0)

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from prometheus_client import Gauge
 from kvxfer.api.view import endpoint_of
 from kvxfer.attached import unix
 from kvxfer.attached.pool import SharedPool
+from kvxfer.control.acceptor import accept_all
 from kvxfer.control.local_connection import peer_ids
 from kvxfer.control.remote import Status
 from kvxfer.control.rpc import RpcServer
@@ -21,7 +23,6 @@ from kvxfer.daemon.settings import DECODE_BLOCKS, DecodeSettings
 from kvxfer.endpoint.receiving import ReceivingEndpoint
 from kvxfer.endpoint.sending import SendingEndpoint
 from kvxfer.errors import SetupError, TransferError
-from kvxfer.util.forks import close_in_children
 from kvxfer.util.limits import MAX_PEERS
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class Server:
         self, node: Node, endpoint: SendingEndpoint | ReceivingEndpoint, listener: socket.socket
     ) -> None:
         self._service = Service(node, endpoint, SharedPool(node.cache.memory))
-        self._endpoint, self._reactor, self._listener = endpoint, endpoint.reactor, listener
+        self._endpoint, self._reactor = endpoint, endpoint.reactor
         self._sessions = self._service.sessions
         gauge = Gauge("kvxfer_attached_programs", "Programs attached.", registry=node.registry)
         gauge.set_function(lambda: len(self._programs()))
@@ -74,7 +75,8 @@ class Server:
         calls = RpcServer(refusal="this daemon was started with --socket, and runs no workload")
         calls.on(Status, lambda call: call.reply(node.status()))
         endpoint.serve(calls)
-        self._reactor.soon(self._listen)
+        admit = partial(self._reactor.guarded, self._admit)
+        self._reactor.soon(accept_all, listener, "a program", admit)
 
     def drain(self, timeout: float) -> bool:
         self._endpoint.drain(0)  # first, so that no program hears of it while transfers still start
@@ -94,24 +96,11 @@ class Server:
             programs = [session.describe() for session in self._sessions if session.attached]
         return sorted(programs, key=lambda program: program["pid"])
 
-    def _listen(self) -> None:
-        self._reactor.loop.add_reader(self._listener.fileno(), self._reactor.guarded, self._accept)
-
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionAbortedError):
-            return
-        except OSError as error:  # out of descriptors, most likely: do not spin
-            log.warning("cannot accept a program: %s", error.strerror)
-            self._reactor.loop.remove_reader(self._listener.fileno())
-            self._reactor.loop.call_later(1, self._reactor.guarded, self._listen)
-            return
+    def _admit(self, connection: socket.socket) -> None:
         pid, uid = peer_ids(connection)
         if uid != os.geteuid() or len(self._sessions) >= MAX_PEERS:
             why = "it is another user's" if uid != os.geteuid() else "too many are connected"
             log.warning("refused process %d, as %s", pid, why)
             connection.close()
             return
-        close_in_children(connection.fileno())
         self._sessions.add(Session(self._service, connection, pid))

@@ -122,7 +122,7 @@ class Peer(PeerState):
     def not_built(self, number: int, error: TransferError) -> TransferError | None:
         """Returns the error that ends the connection, if no other channel is left."""
         del self._building[number]
-        if self._best:  # one has worked before, so a retry may find one again
+        if self._best and error.reason != "limit":  # one has worked, so a retry may find one again
             error = TransferError("link_lost", error.message)
         if self.current if self._ours.sending else self.channels:
             self._act(Send(self, Hangup(number, False, str(error))))  # its half may be built

@@ -1,5 +1,6 @@
 """Passing descriptors to a peer on this host, over a Unix socket with a name for a moment."""
 
+import errno
 import hmac
 import os
 import re
@@ -41,10 +42,9 @@ class FdPasser:
             os.close(fd)
 
     def take(self) -> int:
-        _, fds, _, _ = socket.recv_fds(self.socket, 1, 1)
+        fds = receive_descriptors(self.socket, 1)
         if not fds:
             raise Unusable("the sender passed no descriptor")
-        os.set_inheritable(fds[0], False)
         return fds[0]
 
     def take_mapping(self, *, writable: bool = False) -> Mapping:
@@ -55,6 +55,18 @@ class FdPasser:
             os.close(fd)
         self._undo.callback(mapping.close)
         return mapping
+
+
+def receive_descriptors(connection: socket.socket, most: int) -> list[int]:
+    """Read one byte, and return the descriptors that ride on it. The caller closes them."""
+    _, fds, flags, _ = socket.recv_fds(connection, 1, most)
+    if flags & socket.MSG_CTRUNC and len(fds) < most:
+        for fd in fds:
+            os.close(fd)
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))  # the kernel drops the rest silently
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    return fds
 
 
 async def meet(exchange: Exchange, builder: Builder) -> FdPasser:
@@ -91,7 +103,7 @@ async def _admit(
     finally:
         os.unlink(path)
     for _ in range(_BACKLOG + 1):
-        with suppress(OSError), listener.accept()[0] as connection:
+        with suppress(BlockingIOError, ConnectionError), listener.accept()[0] as connection:
             if hmac.compare_digest(connection.recv(16, socket.MSG_DONTWAIT), token):
                 return FdPasser(connection, builder.undo)
     raise Unusable("the receiver did not reach our socket")

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from kvxfer.errors import SetupError, printable
+from kvxfer.errors import SetupError, TransferError, printable
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol import choice
 from kvxfer.protocol.choice import Code, Refusal, Side
@@ -20,7 +20,7 @@ from kvxfer.transport.rdma.transport import Rdma
 from kvxfer.transport.shm import Shm
 from kvxfer.transport.tcp import Tcp
 from kvxfer.transport.threads import off_thread
-from kvxfer.util import checks
+from kvxfer.util import checks, descriptors
 
 _MAKERS: dict[str, Callable[[Resources], Transport]] = {
     "tcp": Tcp,
@@ -49,6 +49,7 @@ class Transports:
                 "transport 'cuda-ipc' needs a pool on a GPU, but this one is on the cpu"
             )
         self.resources = resources
+        _boot_id()  # while descriptors are sure to be free
         self.usable: dict[str, Transport] = {}
         self.missing: dict[str, str] = {}
         try:
@@ -105,7 +106,10 @@ class Negotiation:
         self._inbox.put_nowait(step)
 
     async def run(self) -> Channel:
-        """Return a channel that has passed a real copy, or raise `choice.NoTransport`."""
+        """Return a channel that has passed a real copy, or raise `choice.NoTransport`.
+
+        A lack of descriptors raises `limit` instead: it may pass, so it decides no transport.
+        """
         ours, layout, refusals = self._transports, self._layout, []
         theirs = await self._exchange(
             {"usable": list(ours.usable), "missing": ours.missing, "host": _boot_id()}
@@ -145,11 +149,16 @@ class Negotiation:
         except BaseException as error:
             why = str(error) if isinstance(error, Unusable | SetupError | OSError) else repr(error)
             code = error.code if isinstance(error, Unusable) else Code.FAILED
+            shortage = None
             if isinstance(error, Exception) and not isinstance(error, _PeerGaveUp):
-                self._step(failed=why, code=code.value)
+                # The CUDA driver and verbs do not say when that is why they failed.
+                shortage = descriptors.shortage_behind(error) or descriptors.shortage()
+                self._step(failed=shortage or why, code=code.value)
             await off_thread(builder.cleanup.close)
             if not isinstance(error, Exception):
                 raise
+            if shortage:
+                raise TransferError("limit", f"cannot set up {name}: {shortage}") from None
             return Refusal(name, Side.BETWEEN, code, printable(why))
         return channel
 

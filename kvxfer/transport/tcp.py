@@ -4,15 +4,18 @@ import asyncio
 import hmac
 import secrets
 import socket
+import time
 from functools import partial
 
+from kvxfer.control.acceptor import accept_all
 from kvxfer.control.address import family_of, format_address
+from kvxfer.control.redial import REDIAL_SECONDS, connect, retry_pause
 from kvxfer.errors import SetupError
 from kvxfer.native import _core
 from kvxfer.settings import MAX_TCP_STREAMS
 from kvxfer.transport.base import Builder, Channel, Exchange, Resources, Transport, Unusable
 from kvxfer.transport.tuning import TCP_STREAMS
-from kvxfer.util import checks, forks
+from kvxfer.util import checks, descriptors, forks
 
 _TOKEN_BYTES = 16
 _PATIENCE_SECONDS = 10
@@ -48,13 +51,8 @@ class Tcp(Transport):
         count = checks.integer(
             "streams", min(chosen or (TCP_STREAMS, theirs["default"])), 1, MAX_TCP_STREAMS
         )
-        try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                get_streams = self._dial if builder.dialed_host else self._accept
-                streams = await get_streams(exchange, builder, count)
-        except TimeoutError:
-            raise Unusable("no stream reached the data port; is it open?") from None
-
+        get_streams = self._dial if builder.dialed_host else self._accept
+        streams = await get_streams(exchange, builder, count)
         limit_ms = min(int(network.peer_timeout * 1000), 2**31 - 1)
         for stream in streams:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -67,23 +65,13 @@ class Tcp(Transport):
             self._listener.close()
 
     async def _dial(self, exchange: Exchange, builder: Builder, count: int) -> list[socket.socket]:
-        loop, host = asyncio.get_running_loop(), str(builder.dialed_host)
         theirs = await exchange({})
         port, streams = checks.integer("port", theirs["port"], 1, 65535), []
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         for index in range(count):
             token, answer = theirs["tokens"][index]
-            stream = builder.undo.enter_context(socket.socket(family_of(host)))
-            forks.close_in_children(stream.fileno())
-            stream.setblocking(False)
-            try:
-                await loop.sock_connect(stream, (host, port))
-            except OSError as error:
-                where = format_address(host, port)
-                raise Unusable(f"cannot reach the data port {where}: {error}") from None
-            await loop.sock_sendall(stream, token)
-            if not hmac.compare_digest(await _read_token(stream), answer):
-                raise Unusable("something else answered on the data port")
-            streams.append(stream)
+            stream = await _dial_stream(str(builder.dialed_host), port, token, answer, deadline)
+            streams.append(builder.undo.enter_context(stream))
         await exchange({})
         return streams
 
@@ -94,7 +82,8 @@ class Tcp(Transport):
         assert self._listener is not None
         if not self._accepting:
             self._accepting = True
-            loop.add_reader(self._listener.fileno(), self._on_connection)
+            accept_all(self._listener, "a TCP stream", self._on_connection)
+        descriptors.check(count)
         tokens = [[secrets.token_bytes(_TOKEN_BYTES) for _ in "ab"] for _ in range(count)]
 
         def welcome(answer: bytes, arrival: asyncio.Future[socket.socket]) -> None:
@@ -113,12 +102,7 @@ class Tcp(Transport):
             for token, _ in tokens:
                 self._invited.pop(token, None)
 
-    def _on_connection(self) -> None:
-        assert self._listener is not None
-        try:
-            stream = self._listener.accept()[0]
-        except OSError:
-            return
+    def _on_connection(self, stream: socket.socket) -> None:
         if len(self._strangers) >= _MAX_STRANGERS:
             next(iter(self._strangers)).cancel()
         task = asyncio.ensure_future(self._identify(stream))
@@ -129,7 +113,6 @@ class Tcp(Transport):
         """Hand a connection to the channel whose one-time token it shows, or close it."""
         arrival = None
         try:
-            forks.close_in_children(stream.fileno())
             stream.setblocking(False)
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 arrival = self._invited.pop(await _read_token(stream), None)
@@ -140,6 +123,51 @@ class Tcp(Transport):
                 stream.close()
             else:
                 arrival.set_result(stream)
+
+
+async def _dial_stream(
+    ip: str, port: int, token: bytes, answer: bytes, deadline: float
+) -> socket.socket:
+    """Try until the deadline. A silent attempt stays, as it may be the one that spent the token."""
+    began, why = time.monotonic(), "it is silent"
+    attempts: set[asyncio.Task[socket.socket]] = set()
+    try:
+        while True:
+            attempts.add(asyncio.ensure_future(_present(ip, port, token, answer)))
+            ended, _ = await asyncio.wait(
+                attempts, timeout=REDIAL_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            for attempt in ended:
+                attempts.remove(attempt)
+                try:
+                    return attempt.result()
+                except OSError as error:
+                    if error.errno in descriptors.EXHAUSTED:
+                        raise
+                    why = error.strerror or str(error)
+            if time.monotonic() > deadline and not any(each.done() for each in attempts):
+                where = format_address(ip, port)
+                raise Unusable(f"cannot reach the data port {where}: {why}; is it open?")
+            if ended:
+                await asyncio.sleep(retry_pause(time.monotonic() - began))
+    finally:
+        for attempt in attempts:
+            if not (attempt.cancel() or attempt.cancelled() or attempt.exception()):
+                attempt.result().close()
+
+
+async def _present(ip: str, port: int, token: bytes, answer: bytes) -> socket.socket:
+    stream = await connect(ip, port)
+    try:
+        stream.send(token, socket.MSG_NOSIGNAL)
+        if len(heard := await _read_token(stream)) < _TOKEN_BYTES:
+            raise ConnectionError("it hangs up without a word")
+        if not hmac.compare_digest(heard, answer):
+            raise Unusable("something else answered on the data port")
+    except BaseException:
+        stream.close()
+        raise
+    return stream
 
 
 async def _read_token(stream: socket.socket) -> bytes:

@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
+from kvxfer.util.threads import in_thread
+
 T = TypeVar("T")
 
 
 async def off_thread(work: Callable[[], T], interrupt: Callable[[], None] | None = None) -> T:
     """Run `work` on another thread. If cancelled, wait for it, so that clean-up comes after it."""
     try:
-        future = asyncio.get_running_loop().run_in_executor(None, work)
-    except RuntimeError:  # the interpreter is exiting, and its thread pools take no more work
+        future = in_thread(work)
+    except RuntimeError:  # the interpreter is exiting, or threads have run out
         return work()
     try:
         return await asyncio.shield(future)

@@ -227,17 +227,16 @@ def test_prefill_waits_for_a_name_that_does_not_resolve_yet(start_decode):
     late_name = """
 import itertools
 from kvxfer import SetupError
-from kvxfer.control import dialer
+from kvxfer.control import lookup
 tries = itertools.count()
-def resolve(host):
-    if next(tries) < 2:
+def resolve_all(host):
+    if next(tries) < %d:
         raise SetupError(f"cannot resolve the host {host!r}")
-    return "127.0.0.1"
-dialer.resolve = resolve
+    return ["127.0.0.1"]
+lookup.resolve_all = resolve_all
 """
-    line = f"prefill --to {start_decode().address} {WORKLOAD}"
-    done = run(line, command=patched(late_name))
-    assert done.returncode == 0 and done.stderr.count("trying again") == 1, done.stderr
-    assert "cannot resolve" in error_of(
-        run(line, "--connect-timeout=1", command=patched(late_name))
-    )
+    line = f"prefill --to {start_decode().address.replace('127.0.0.1', 'decode.test')} {WORKLOAD}"
+    done = run(line, command=patched(late_name % 2))
+    assert done.returncode == 0 and done.stderr.count("cannot resolve") == 1, done.stderr
+    never = run(line, "--connect-timeout=1", command=patched(late_name % 1000))
+    assert never.returncode and "cannot resolve" in never.stderr

@@ -2,15 +2,20 @@
 
 import ctypes
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from kvxfer.errors import SetupError
 from kvxfer.gpu.driver import attribute, call, driver, on_device
 
+MARKER_BYTES = 64
 _LEGACY_HANDLE_BYTES = 64
+_LEGACY_PAGE_BYTES = 2 << 20  # a handle to less would share its neighbours too
+_marker_lock = threading.Lock()  # of two made at once, one would be freed while in use
 
 
 class DeviceMemory:
@@ -146,15 +151,32 @@ def map_export(
     return addresses
 
 
-def read_back(gpu: int, addresses: Sequence[int]) -> None:
-    """Copy a byte from each address to the host, to prove that this device can reach it."""
+def marker_beside(gpu: int, address: int) -> int:
+    """Return where MARKER_BYTES random bytes lie, in memory that is shared as `address` is."""
+    with _marker_lock, on_device(gpu):
+        return _marker(gpu, _is_virtual(address))[0]
+
+
+@cache  # never freed, as that would wait for all of the engine's kernels
+def _marker(gpu: int, virtual: bool) -> tuple[int, object]:
+    owner = DeviceMemory(gpu, MARKER_BYTES) if virtual else None
+    address = owner.address if owner else int(call("cuMemAlloc", _LEGACY_PAGE_BYTES))
+    noise = ctypes.create_string_buffer(os.urandom(MARKER_BYTES))
+    call("cuMemcpyHtoD", address, ctypes.addressof(noise), MARKER_BYTES)
+    call("cuStreamSynchronize", 0)
+    return address, owner
+
+
+def read_back(gpu: int, addresses: Sequence[int], size: int) -> bytes:
+    """Return the `size` bytes at each address. Unlike a kernel's, a failed read harms nothing."""
     with on_device(gpu), ExitStack() as undo:
         stream = call("cuStreamCreate", driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
         undo.callback(call, "cuStreamDestroy", stream)
-        byte = bytearray(1)
-        for address in addresses:
-            call("cuMemcpyDtoHAsync", byte, address, 1, stream)
+        pieces = [bytearray(size) for _ in addresses]
+        for piece, address in zip(pieces, addresses, strict=True):
+            call("cuMemcpyDtoHAsync", piece, address, size, stream)
         call("cuStreamSynchronize", stream)
+    return b"".join(pieces)
 
 
 def _descriptor_type() -> Any:

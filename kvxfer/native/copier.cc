@@ -208,4 +208,25 @@ std::vector<u64> Copier::checksum(const Slice& slice, Mode side) {
   return sums;
 }
 
+std::vector<char> Copier::gather(const std::vector<u64>& addresses, u32 bytes) {
+  constexpr size_t kRoom = kLaunchWords * sizeof(u64);  // the workspace's pinned memory
+  if (!bytes || bytes > kRoom) throw std::invalid_argument("too few or too many bytes to gather");
+  // Each address is a layer of one row.
+  const Strides strides{bytes, bytes, bytes, 1};
+  const Shape shape{strides, strides, 1, bytes, 1, 0};
+  const Segment row{0, 0, 0, 0, 1, 0, 1};
+  std::vector<Layer> layers;
+  for (u64 address : addresses) layers.push_back({0, 0, {Plane{address, 0, shape}}});
+  std::vector<char> gathered(layers.size() * bytes);
+  for (size_t first = 0; first < layers.size(); first += kRoom / bytes) {
+    const u32 count = std::min(kRoom / bytes, layers.size() - first);
+    const Frame frame{0, 0, count, 0, 1, u64(count) * bytes};
+    char* const out = &gathered[first * bytes];
+    char* const dense = device_ ? reinterpret_cast<char*>(workspace_.host_sums) : out;
+    copy({nullptr, &layers[first], frame, &row, count, true}, kPack, dense);
+    if (device_) std::memcpy(out, dense, frame.bytes);
+  }
+  return gathered;
+}
+
 }  // namespace kvxfer

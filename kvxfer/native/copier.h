@@ -21,6 +21,8 @@ class Copier {
   void copy(const Slice& slice, Mode mode, char* dense = nullptr);
   // One sum for each layer of the slice: of the source for kPack, of the destination for kUnpack.
   std::vector<u64> checksum(const Slice& slice, Mode side);
+  // The `bytes` at each address, one after another, read as a transfer would read them.
+  std::vector<char> gather(const std::vector<u64>& addresses, u32 bytes);
 
  private:
   template <typename Run>

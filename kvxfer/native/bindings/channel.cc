@@ -45,6 +45,18 @@ void bind_channel(nb::module_& m) {
   nb::class_<Worker>(m, "Worker");
   m.def("pull_worker", &make_pull_worker);
   m.def("stream_worker", &make_stream_worker, "channel"_a, "pipe"_a, WithoutGil());
+  m.def(
+      "gather",
+      [](std::shared_ptr<Device> device, const std::vector<u64>& addresses, u32 size) {
+        std::vector<char> gathered;
+        {
+          nb::gil_scoped_release unlocked;
+          Device::Scope scope(device.get());
+          gathered = Copier(device.get()).gather(addresses, size);
+        }
+        return nb::bytes(gathered.data(), gathered.size());
+      },
+      "device"_a.none(), "addresses"_a, "size"_a);
   nb::class_<Channel>(m, "Channel")
       .def(nb::init<u64, std::vector<Layer>, bool, Tuning, bool, bool, bool, const ProgressTable*,
                     u32, std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(),

@@ -5,6 +5,7 @@ import pytest
 from kvxfer import CacheGroup, CacheSpec
 from tests.endpoint.faults.support import (
     DST,
+    LAYER_BYTES,
     NEVER,
     SPEC,
     SRC,
@@ -51,7 +52,8 @@ def test_each_fault_fails_the_whole_request_with_its_own_reason(cluster):
 
     begin(sender, receiver, "half", TABLES, TABLES, seed=3)
     sender.ready("half", [1, 2])
-    until(lambda: receiver.holds(TABLES, TOKENS, 3, layers=[0, 1, 2]))
+    until(lambda: receiver.metric("kvxfer_bytes_total") == (4 + 3) * LAYER_BYTES)
+    assert receiver.holds(TABLES, TOKENS, 3, layers=[0, 1, 2])
     receiver.on("half", "renew", 0.05)
     assert outcomes("half", sender, receiver) == ("expired", "expired")
     counted = {"ok": 1, "cancelled": 1, "expired": 1}

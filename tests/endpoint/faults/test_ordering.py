@@ -37,15 +37,18 @@ def test_the_sender_gets_access_only_after_the_receivers_event(pair):
     assert outcomes("a", sender, receiver) == ("ok", "ok") and receiver.holds_only((DST, TOKENS))
 
 
-def copy_the_pool_when_done(end, id):
+def bytes_of(end, blocks):
+    with pools.on_host(end.cache.memory) as host:
+        return [host.array(0, part)[list(blocks)].tobytes() for part in "kv"]
+
+
+def copy_the_blocks_when_done(end, id, blocks):
     end.copies = getattr(end, "copies", {})
-    end.transfers[id].add_done_callback(
-        lambda _: end.copies.update({id: pools.snapshot(end.cache.memory)})
-    )
+    end.transfers[id].add_done_callback(lambda _: end.copies.update({id: bytes_of(end, blocks)}))
 
 
-def the_copy_holds(end, id, *request):
-    return pools.holds(until(lambda: end.copies.get(id)), *request)
+def the_copy_holds(end, id, blocks, *rest):
+    return until(lambda: end.copies.get(id)) == bytes_of(end, blocks) and end.holds(blocks, *rest)
 
 
 @on("shm", "shm-ring", "tcp", "rdma", "cuda-ipc")
@@ -56,7 +59,7 @@ def test_nothing_is_done_while_the_receiver_is_paused_and_all_is_there_when_it_i
     for seed, (id, request) in enumerate(requests.items()):
         sender.fill(*request, seed)
         receiver.expect(id, *request, timeout=NEVER)
-        receiver.run(copy_the_pool_when_done, id)
+        receiver.run(copy_the_blocks_when_done, id, request[0])
         sender.send(id, receiver.address, *request, timeout=NEVER)
     until(lambda: [t["state"] for t in sender.api("status")["transfers"]] == ["moving"] * 3)
     receiver.freeze()

@@ -209,7 +209,7 @@ def test_a_forked_child_neither_disturbs_its_parent_nor_hides_its_death(cluster,
     begin(*ends, "a")
     child = ends[victim].run(fork_a_sleeper)
     try:
-        move(*ends, "b", dst=[10, 11, 12])
+        move(*ends, "b", [4, 5, 6], [10, 11, 12])
         os.kill(ends[victim].process.pid, signal.SIGKILL)
         outcome, seconds = timed(ends[1 - victim].outcome, "a")
         assert outcome == "peer_lost" and seconds < PROMISED

@@ -1,6 +1,7 @@
 """TCP connections that break, stall or change bytes, through a proxy of our own."""
 
 import itertools
+import os
 import socket
 
 import pytest
@@ -20,6 +21,7 @@ from tests.endpoint.faults.support import (
     outcomes,
 )
 from tests.harness.endpoints import PATIENCE, until
+from tests.harness.pools import POISON
 
 pytestmark = on("tcp")
 TWO_STREAMS = Network(tcp_streams=2, peer_timeout=NEVER)
@@ -75,6 +77,11 @@ def test_a_dropped_control_connection_ends_the_link_and_the_next_transfer_makes_
     move(sender, receiver, "b", seed=1, to=proxy.address)
 
 
+def first_byte_has_landed(end):
+    """Reads through the kernel, as ThreadSanitizer would report a look at blocks in flight."""
+    return os.pread(end.cache.memory.shared.fd, 1, 0)[0] != POISON
+
+
 def test_bytes_that_were_held_up_in_mid_frame_never_land_after_a_cancel(cluster):
     spec = CacheSpec(1, 8, 128, 16, "uint8")
     everything, one_stream = (range(32), 512), Network(tcp_streams=1)
@@ -86,7 +93,7 @@ def test_bytes_that_were_held_up_in_mid_frame_never_land_after_a_cancel(cluster)
         receiver.expect("a", *everything)
         sender.send("a", proxy.address, *everything)
         sender.ready("a")
-        until(lambda: not proxy.data.flowing.is_set() and not receiver.holds_only())
+        until(lambda: not proxy.data.flowing.is_set() and receiver.run(first_byte_has_landed))
         receiver.on("a", "cancel")
         assert outcomes("a", sender, receiver) == ("cancelled", "cancelled")
         receiver.poison()

@@ -7,6 +7,7 @@ import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import accumulate
+from operator import add
 from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
@@ -122,9 +123,10 @@ class Metrics(Collector):
 
 
 class TransferStats:
-    """The transfers of one direction, from any number of endpoints.
+    """The transfers of one direction.
 
     prometheus_client's own metrics would take longer to update than the rest of a transfer's end.
+    So each endpoint counts in stats of its own, which the registry's absorb at each scrape.
     """
 
     def __init__(self) -> None:
@@ -134,24 +136,26 @@ class TransferStats:
         self.counts = [[0] * len(_BOUNDS) for _ in _HISTOGRAMS]
         self.sums = [0.0] * len(_HISTOGRAMS)
 
-    def began(self) -> None:
-        with self.lock:
-            self.in_flight += 1
-
     def ended(self, outcome: str, result: Result, seconds: float) -> None:
+        self.outcomes[outcome] += 1
+        if outcome != "ok":
+            return
+        (whole, waiting, wire), sums, waited = self.counts, self.sums, result.waited
+        whole[bisect_left(_BUCKETS, seconds)] += 1
+        sums[0] += seconds
+        if waited is not None:
+            waiting[bisect_left(_BUCKETS, waited)] += 1
+            wire[bisect_left(_BUCKETS, result.wire_seconds)] += 1
+            sums[1] += waited
+            sums[2] += result.wire_seconds
+
+    def absorb(self, other: "TransferStats") -> None:
         with self.lock:
-            self.in_flight -= 1
-            self.outcomes[outcome] += 1
-            if outcome != "ok":
-                return
-            (whole, waiting, wire), sums, waited = self.counts, self.sums, result.waited
-            whole[bisect_left(_BUCKETS, seconds)] += 1
-            sums[0] += seconds
-            if waited is not None:
-                waiting[bisect_left(_BUCKETS, waited)] += 1
-                wire[bisect_left(_BUCKETS, result.wire_seconds)] += 1
-                sums[1] += waited
-                sums[2] += result.wire_seconds
+            self.in_flight += other.in_flight
+            self.outcomes = {key: n + other.outcomes[key] for key, n in self.outcomes.items()}
+            pairs = zip(self.counts, other.counts, strict=True)
+            self.counts = [[*map(add, *pair)] for pair in pairs]
+            self.sums = [*map(add, self.sums, other.sums)]
 
 
 def _families(stats: dict[str, TransferStats]) -> Iterator[Metric]:

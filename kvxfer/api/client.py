@@ -33,7 +33,7 @@ class Client(Sends[AttachedEndpoint], Receives[AttachedEndpoint]):
     """
 
     def __init__(self, cache: KVCache, endpoint: AttachedEndpoint) -> None:
-        super().__init__(cache, endpoint)
+        super().__init__(cache, endpoint, cache.memory.owner)  # which the tensors hold too
         self.role = "prefill" if endpoint.sending else "decode"
         """`"prefill"` or `"decode"`. A call that belongs to the other role raises ValueError."""
 

@@ -1,10 +1,11 @@
 """The decode side."""
 
+import os
 from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry
 
-from kvxfer.api.view import Receives
+from kvxfer.api.view import Receives, secret_from
 from kvxfer.cache.kvcache import KVCache
 from kvxfer.control.auth import Secret
 from kvxfer.endpoint.local import Options
@@ -21,8 +22,8 @@ class Receiver(Receives[ReceivingEndpoint]):
 
     listen: the "host:port" that senders dial, with port 0 for any free one. It may be None if
         every `expect` names its `source`.
-    on_offer: is called with each new `Offer`, on any thread. It may use the API, but must not
-        block.
+    on_offer: is called with each new `Offer`, on the thread that runs the endpoint's callbacks. It
+        may make any call, but while it blocks, the other callbacks wait.
     copy_at_end: on `shm` and `cuda-ipc`, copies once, after the last layer. Two processes on one
         GPU take turns, so a copy for each layer would interrupt the prefill each time. None
         chooses for each sender: true if its pool is on the same GPU.
@@ -35,6 +36,7 @@ class Receiver(Receives[ReceivingEndpoint]):
         transport: str = "auto",
         secret: Secret = None,
         *,
+        secret_file: str | os.PathLike[str] | None = None,
         insecure: bool = False,
         checksum: bool = False,
         network: Network | None = None,
@@ -43,6 +45,7 @@ class Receiver(Receives[ReceivingEndpoint]):
         on_offer: Callable[[Offer], object] | None = None,
         copy_at_end: bool | None = False,
     ) -> None:
+        secret = secret_from(secret, secret_file)
         options = Options(
             listen, transport, secret, insecure, checksum, network, registry, trace, copy_at_end
         )

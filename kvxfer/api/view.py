@@ -1,10 +1,16 @@
 """The calls that `Sender`, `Receiver` and `Client` share. Each checks, and asks the endpoint."""
 
 import atexit
-from collections.abc import Iterable, Sequence
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
+from kvxfer.api.positional import also_by_position, named
 from kvxfer.cache.kvcache import KVCache
+from kvxfer.control.auth import Secret
 from kvxfer.endpoint.arguments import expect_request, read_addresses, send_request
 from kvxfer.endpoint.interface import Endpoint
 from kvxfer.endpoint.transfer import Offer, Transfer, slots_of
@@ -16,17 +22,25 @@ E = TypeVar("E", bound=Endpoint)
 
 
 class View(Generic[E]):
-    def __init__(self, cache: KVCache, endpoint: E) -> None:
+    def __init__(self, cache: KVCache, endpoint: E, in_use_with: object = None) -> None:
+        """The endpoint closes by itself once `in_use_with`, or else this view, is garbage."""
         self.cache = cache
         """The pool that blocks are sent from or received into."""
         self.address = endpoint.address
         """Where peers reach this endpoint, as "host:port". It is None if it does not listen."""
         self._endpoint = endpoint
-        atexit.register(self.close)  # a subclass may have more to close
+        self._at_exit = partial(_close, weakref.ref(self))  # a subclass may have more to close
+        atexit.register(self._at_exit)
+        user = self if in_use_with is None else in_use_with
+        self._if_dropped = weakref.finalize(user, _dropped, weakref.ref(endpoint), self._at_exit)
+        self._if_dropped.atexit = False
 
     @property
     def healthy(self) -> bool:
-        """False once it is closed, or a background thread, the device or its daemon has failed."""
+        """False once it is closed, or a background thread, the device or its daemon has failed.
+
+        It is also false in a forked child, where every call but `close` raises ValueError.
+        """
         return self._endpoint.healthy
 
     @property
@@ -35,7 +49,11 @@ class View(Generic[E]):
         return self._endpoint.draining
 
     def finished(self) -> list[Transfer]:
-        """Return each of its transfers that has ended since the last call. This does not block."""
+        """Return each of its transfers that has ended since the last call. This does not block.
+
+        It keeps the last 65,536. Once 64 MiB of later payloads have arrived, a transfer with a
+        payload is kept only for as long as the program holds it too.
+        """
         return self._endpoint.finished()
 
     def connect(self, address: str, timeout: float = 30) -> dict[str, Any]:
@@ -67,9 +85,13 @@ class View(Generic[E]):
 
         Leaving a `with` block calls it, and so does the interpreter's exit. A `Client` also waits
         for the GPU and frees its blocks: the tensors stay mapped, but are other programs' now.
+
+        A signal handler or a callback may call it. From a logging hook it raises RuntimeError, as
+        it cannot wait there. In a forked child it does nothing.
         """
         self._endpoint.close()
-        atexit.unregister(self.close)
+        self._if_dropped.detach()
+        atexit.unregister(self._at_exit)
 
     def __enter__(self) -> Self:
         return self
@@ -85,14 +107,15 @@ class View(Generic[E]):
 
 
 class Sends(View[E]):
+    @also_by_position("timeout")
     def send(
         self,
         id: str,
         to: str | Sequence[str] | None = None,
         blocks: Blocks | None = None,
         num_tokens: int | None = None,
+        *unnamed: float,
         timeout: float = 30,
-        *,
         tag: Tag = None,
         upto: int | None = None,
         has_payload: bool = False,
@@ -101,7 +124,8 @@ class Sends(View[E]):
 
         Every prefill rank makes the same call. Once a layer is ready, do not change or free its
         blocks until the transfer is done. A bad argument raises ValueError; any other refusal
-        fails the transfer that is returned.
+        fails the transfer that is returned. If it raises, even for Ctrl-C, no transfer is left.
+        Pass every argument after `num_tokens` by name.
 
         id: names the transfer at both sides. A retry takes a new one; reuse is a ValueError.
         to: the receiver's address, or one for each rank of each decode instance. Without it, the
@@ -115,10 +139,11 @@ class Sends(View[E]):
             begins each later chunk.
         has_payload: promises a call of `Transfer.set_payload`.
         """
-        endpoint = self._needs(True, "send")
-        return endpoint.send(
-            send_request(endpoint.pool, id, to, blocks, num_tokens, timeout, tag, upto, has_payload)
-        )
+        if unnamed:
+            (timeout,) = named(Sends.send, unnamed, timeout=timeout)
+        pool = self._needs(True, "send").pool
+        request = send_request(pool, id, to, blocks, num_tokens, timeout, tag, upto, has_payload)
+        return self._endpoint.send(request)
 
     def ready(self, layer: int, transfers: Iterable[Transfer]) -> None:
         """Do `Transfer.ready` for a whole batch, with one CUDA event and no message.
@@ -129,14 +154,15 @@ class Sends(View[E]):
 
 
 class Receives(View[E]):
+    @also_by_position("skip_tokens", "timeout")
     def expect(
         self,
         id: str,
         blocks: Blocks,
         num_tokens: int,
+        *unnamed: float,
         skip_tokens: int = 0,
         timeout: float = 30,
-        *,
         tag: Tag = None,
         source: str | Sequence[str] | None = None,
     ) -> Transfer:
@@ -144,7 +170,8 @@ class Receives(View[E]):
 
         The blocks are written only after the work queued so far on the current CUDA stream. Do not
         read, write or free them until the transfer is done. A bad argument raises ValueError; any
-        other refusal fails the transfer that is returned.
+        other refusal fails the transfer that is returned. If it raises, even for Ctrl-C, no
+        transfer is left. Pass every argument after `num_tokens` by name.
 
         id: the sender's id. A retry takes a new one; reuse is a ValueError.
         blocks: `blocks[i]` takes the tokens from `i * block_size` on. A spec with several groups
@@ -156,10 +183,13 @@ class Receives(View[E]):
         tag: must equal the sender's.
         source: the address of every prefill rank, if they listen and were not told ours.
         """
-        endpoint = self._needs(False, "expect")
-        return endpoint.expect(
-            expect_request(endpoint.pool, id, blocks, num_tokens, skip_tokens, timeout, tag, source)
-        )
+        if unnamed:
+            skip_tokens, timeout = named(
+                Receives.expect, unnamed, skip_tokens=skip_tokens, timeout=timeout
+            )
+        pool = self._needs(False, "expect").pool
+        request = expect_request(pool, id, blocks, num_tokens, skip_tokens, timeout, tag, source)
+        return self._endpoint.expect(request)
 
     def offers(self) -> list[Offer]:
         """Return the sends that nobody expects yet, oldest first."""
@@ -181,3 +211,24 @@ class Receives(View[E]):
 def endpoint_of(view: View[E]) -> E:
     """For the parts of kvxfer that need more of an endpoint than its users do."""
     return view._endpoint  # noqa: SLF001
+
+
+def secret_from(secret: Secret, secret_file: str | os.PathLike[str] | None) -> Secret:
+    if secret_file is None:
+        return secret
+    if secret is not None:
+        raise ValueError("give `secret` or `secret_file`, not both")
+    if not isinstance(secret_file, str | os.PathLike):
+        raise ValueError(f"secret_file must be a path, not a {type(secret_file).__name__}")
+    return Path(secret_file).expanduser()
+
+
+def _close(view: weakref.ref[View[Any]]) -> None:
+    if found := view():
+        found.close()
+
+
+def _dropped(endpoint: weakref.ref[Endpoint], at_exit: Callable[[], None]) -> None:
+    atexit.unregister(at_exit)
+    if found := endpoint():  # its threads hold it for as long as it is open
+        found.dropped()

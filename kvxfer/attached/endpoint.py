@@ -1,12 +1,12 @@
 """A program's side of its daemon's endpoint."""
 
+import asyncio
 import atexit
 import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from functools import partial
@@ -21,8 +21,9 @@ from kvxfer.attached.pool import finish_work, map_host, map_pool
 from kvxfer.cache.hostmem import Mapping
 from kvxfer.cache.memory import Memory
 from kvxfer.control.local_connection import LocalConnection
-from kvxfer.control.reactor import Reactor, call_back
+from kvxfer.control.reactor import Reactor, locked
 from kvxfer.control.rpc import RpcClient
+from kvxfer.endpoint.callbacks import Callbacks
 from kvxfer.endpoint.handles import Handle
 from kvxfer.endpoint.interface import Endpoint
 from kvxfer.endpoint.stream import Progress, StreamOrder
@@ -33,8 +34,10 @@ from kvxfer.plan.tables import tables_to_wire
 from kvxfer.protocol.codec import encode
 from kvxfer.protocol.machine import too_many
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
+from kvxfer.util.latch import Latch
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 _PATIENCE_SECONDS = 10.0  # for an answer that the daemon gives at once
 _STARTUP_SECONDS = 120  # a daemon has its socket before it has torch and its pool
 
@@ -76,18 +79,20 @@ class AttachedEndpoint(Endpoint):
         self._path, self._gpu = path, memory.gpu
         self._refusal: TransferError | None = None  # once set, no new transfer starts
         self._failure: TransferError | None = None  # once set, the daemon is asked nothing more
-        self._closed = False
-        self._over = threading.Event()
+        self._over = asyncio.Event()
         self._cancelled: set[str] = set()
-        self._held_back: set[threading.Event] = set()  # one for each `free` that awaits the stream
+        self._held_back: set[Latch] = set()  # one for each `free` that awaits the stream
         self._owned, self._order = OwnedBlocks(pool), StreamOrder(memory.gpu)
         if self.sending:
             layers = pool.spec.held_layers
             view = _core.view_table(table[0].map, table[1].map, len(layers))
             self.progress = Progress(view, range(*welcome.slots), layers, self._order)
-        # Not on the control thread, where a callback could never hear the answer to its own call.
-        self._callbacks = ThreadPoolExecutor(1, "kvxfer-callbacks")
-        self.reactor = reactor = Reactor(self.garbled)
+        self.callbacks = Callbacks()
+        try:
+            self.reactor = reactor = Reactor(self.garbled)
+        except BaseException:
+            self.callbacks.stop()
+            raise
         self._rpc = RpcClient(reactor)
         with reactor:
             self._daemon = LocalConnection(
@@ -98,73 +103,50 @@ class AttachedEndpoint(Endpoint):
         atexit.register(self.close)
 
     def allocate(self, count: int, seconds: float) -> list[int]:
-        with self.reactor:
-            held_back = list(self._held_back)
+        held_back = list(self._held_back)
         try:
-            return list(self._call(messages.Allocate(count, seconds), seconds))
+            return self._allocate(count, seconds)
         except TransferError as error:
             if seconds or error.reason != "limit" or not held_back:
                 raise
         # What this program has freed must count, though its stream is not there yet.
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for passed in held_back:
-            passed.wait(deadline - time.monotonic())
-        return list(self._call(messages.Allocate(count, 0.0)))
+            passed.wait(max(deadline - time.monotonic(), 0))
+        return self._allocate(count, 0.0)
 
+    @locked
     def free(self, blocks: Any) -> None:
         def give_back() -> None:
             self._daemon.send(messages.Free(ids.tolist()))
             self._held_back.discard(passed)
             passed.set()
 
-        with self.reactor:
-            ids, passed = self._owned.check_free(blocks).copy(), threading.Event()
-            # The next owner is on another stream, so ours must be past the blocks first.
-            if not self._failure and (mark := self._order.mark()):
+        ids, passed = self._owned.check_free(blocks).copy(), Latch()
+        # The next owner is on another stream, so ours must be past the blocks first.
+        mark = 0 if self._failure else self._order.mark()
+        with self.reactor.whole:
+            self._owned.remove(ids)
+            if mark:
                 self._held_back.add(passed)
                 self._order.waiting[mark] = give_back
             elif not self._failure:
                 give_back()
-            self._owned.remove(ids)
 
     def send(self, request: SendRequest) -> Transfer:
         if not (request.to or self.address):
             raise ValueError("send needs `to`, unless the Sender was made with `listen`")
         error = None
-        while True:
-            with self.reactor:
-                self._handles.check_id(request.id)
-                blocks = self._owned.check_tables(
-                    request.tables, request.num_tokens, 0, request.upto
-                )
-                if error := error or self._no_room():
-                    return self._refuse(request, _core.ProgressSlot(), error)
-                if not self.progress.exhausted:
-                    slot, tables = self.progress.open(request.upto), tables_to_wire(request.tables)
-                    arguments = request.id, request.to, tables, *request[3:8]
-                    self._daemon.send(messages.Send(arguments, slot.slot, slot.generation))
-                    self._owned.use(request.id, blocks)
-                    return self._handles.add(self, request, slot)
+        while self.progress.exhausted and not error:
             try:
                 self._call(messages.Slots())
             except TransferError as refusal:
                 error = copy(refusal)
+        # Another thread may take the last slot first.
+        return self._begin(self._send, request, error) or self.send(request)
 
     def expect(self, request: ExpectRequest) -> Transfer:
-        with self.reactor:
-            self._handles.check_id(id := request.id)
-            count = request.num_tokens
-            blocks = self._owned.check_tables(request.tables, count, request.skip, count)
-            if error := self._no_room():
-                return self._refuse(request, None, error)
-            mark = self._order.mark()
-            transfer = self._handles.add(self, request, None)
-            if mark:
-                self._order.waiting[mark] = partial(self._daemon.send, messages.OpenGate(id))
-            arguments = id, tables_to_wire(request.tables), *request[2:7]
-            self._daemon.send(messages.Expect(arguments, gated=bool(mark)))
-            self._owned.use(id, blocks)
-            return transfer
+        return self._begin(self._expect, request, None)
 
     def offers(self) -> list[Offer]:
         try:
@@ -174,9 +156,10 @@ class AttachedEndpoint(Endpoint):
                 raise
             return []
 
+    @locked
     def cancel(self, transfer: Transfer) -> None:
-        with self.reactor:
-            if self._handles.of(transfer) and transfer.id not in self._cancelled:
+        if self._handles.of(transfer) and transfer.id not in self._cancelled:
+            with self.reactor.whole:
                 self._cancelled.add(transfer.id)
                 self._daemon.send(messages.Cancel(transfer.id))
 
@@ -194,49 +177,36 @@ class AttachedEndpoint(Endpoint):
 
     @property
     def healthy(self) -> bool:
-        return self._failure is None
+        return self._failure is None and not self.reactor.inherited
 
     @property
     def draining(self) -> bool:
-        return self._refusal is not None
+        return self._refusal is not None or self.reactor.inherited
 
-    def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        with self.reactor:
-            first, self._closed = not self._closed, True
-            self._fail(TransferError("closed", "the client was closed"))
-        if first:
-            # After `leave` the blocks and slots are another program's.
-            finish_work(self._gpu)
-            self._order.watcher.stop()
-            with self.reactor:
-                self._daemon.send(messages.Leave())
-            self._over.wait(_PATIENCE_SECONDS)
-            with self.reactor:
-                self.gone()
-                self.reactor.stop(self._release)
-        self.reactor.join()
-        atexit.unregister(self.close)
+    def _allocate(self, count: int, seconds: float) -> list[int]:
+        request = messages.Allocate(count, seconds)
+        return self._call(request, seconds, self.free)  # type: ignore[no-any-return]
 
-    def _call(self, request: messages.Request, wait: float = 0) -> Any:
+    def _call(
+        self, request: messages.Request, wait: float = 0, undo: Callable[[Any], None] | None = None
+    ) -> Any:
         """Return the daemon's answer, which may take it `wait` seconds, or raise TransferError."""
-        if os.getpid() != self._pid:
-            raise ValueError("a client does not survive a fork: attach again in the child")
 
         def send(number: int) -> None:
             if error := self._failure or self._clog():
                 raise copy(error)
             request.call = number
-            self._daemon.send(request)
+            with self.reactor.whole:
+                self._daemon.send(request)
 
         late = f"the daemon at {self._path} does not answer"
-        return self._rpc.call(send, wait + _PATIENCE_SECONDS, late)
+        return self._rpc.call(send, wait + _PATIENCE_SECONDS, late, undo)
 
+    @locked
     def _tell(self, message: messages.Message) -> None:
         """Send what may be lost on a daemon that has stopped reading: deadlines then take over."""
-        with self.reactor:
-            if not (self._failure or self._daemon.clogged):
+        if not (self._failure or self._daemon.clogged):
+            with self.reactor.whole:
                 self._daemon.send(message)
 
     # For the connection.
@@ -258,10 +228,13 @@ class AttachedEndpoint(Endpoint):
             self.gone()
 
     def garbled(self, error: BaseException) -> None:
-        log.error("a background thread failed", exc_info=error)
-        self._fail(TransferError("internal", f"a background thread failed: {error!r}"))
-        for handle in self._handles.live.values():
-            self.cancel(handle.transfer)
+        """Our books may be wrong, so the daemon ends all of our transfers, and then says `Bye`."""
+        ours = threading.current_thread() is self.reactor.thread
+        what = "a background thread failed" if ours else "a call was cut short"
+        self._fail(TransferError("internal", f"{what}: {error!r}"))
+        self._daemon.send(messages.Abort())
+        self.reactor.soon(self._daemon.flush)
+        log.error(what, exc_info=error)
 
     def hung_up(self) -> None:
         self._fail(TransferError("peer_lost", f"the daemon at {self._path} has died"))
@@ -272,6 +245,42 @@ class AttachedEndpoint(Endpoint):
         self._over.set()
 
     # Under the lock.
+
+    def _send(
+        self, request: SendRequest, completion: Latch, error: TransferError | None
+    ) -> Transfer | None:
+        """Returns None if no slot is free."""
+        self._handles.check_id(request.id)
+        blocks = self._owned.check_tables(request.tables, request.num_tokens, 0, request.upto)
+        if error := error or self._no_room():
+            return self._refuse(request, completion, _core.ProgressSlot(), error)
+        if self.progress.exhausted:
+            return None
+        arguments = request.id, request.to, tables_to_wire(request.tables), *request[3:8]
+        with self.reactor.whole:
+            slot = self.progress.open(request.upto)
+            handle = self._handles.new(self, request, completion, slot)
+            self._handles.live[request.id] = handle
+            self._daemon.send(messages.Send(arguments, slot.slot, slot.generation))
+            self._owned.use(request.id, blocks)
+        return handle.transfer
+
+    def _expect(self, request: ExpectRequest, completion: Latch, _: None) -> Transfer:
+        self._handles.check_id(id := request.id)
+        count = request.num_tokens
+        blocks = self._owned.check_tables(request.tables, count, request.skip, count)
+        if error := self._no_room():
+            return self._refuse(request, completion, None, error)
+        mark, arguments = self._order.mark(), (id, tables_to_wire(request.tables), *request[2:7])
+        with self.reactor.whole:
+            reserved = self._handles.reserve(request)
+            handle = self._handles.new(self, request, completion, None, reserved)
+            self._handles.live[id] = handle
+            if mark:
+                self._order.waiting[mark] = partial(self._daemon.send, messages.OpenGate(id))
+            self._daemon.send(messages.Expect(arguments, gated=bool(mark)))
+            self._owned.use(id, blocks)
+        return handle.transfer
 
     def _extend(self, request: SendRequest) -> None:
         blocks = self._owned.check_tables(request.tables, request.num_tokens, 0, request.upto)
@@ -298,12 +307,12 @@ class AttachedEndpoint(Endpoint):
     def _refuse(
         self,
         request: SendRequest | ExpectRequest,
+        completion: Latch,
         slot: _core.ProgressSlot | None,
         error: TransferError,
     ) -> Transfer:
-        transfer = self._handles.add(self, request, slot)
-        self._end(self._handles.live[request.id], error)
-        return transfer
+        self._end(handle := self._handles.new(self, request, completion, slot), error)
+        return handle.transfer
 
     def _read_events(self) -> None:
         for event in self._order.events.take():
@@ -326,12 +335,6 @@ class AttachedEndpoint(Endpoint):
         self._cancelled.discard(handle.transfer.id)
         super()._end(handle, error)
 
-    def _call_back(self, callback: Callable[..., object], transfer: Transfer) -> None:
-        try:
-            self._callbacks.submit(call_back, [(callback, (transfer,))])
-        except RuntimeError:  # the interpreter is exiting
-            super()._call_back(callback, transfer)
-
     def _fail(self, error: TransferError) -> None:
         """Refuse all that is new, and stop vouching for the blocks of our sends."""
         self._failure = self._refusal = self._failure or error
@@ -343,7 +346,23 @@ class AttachedEndpoint(Endpoint):
         while self._held_back:
             self._held_back.pop().set()
 
+    # On the control thread.
+
+    def _wind_down(self) -> None:
+        self.reactor.spawn(self._leave())
+        self._fail(TransferError("closed", "the client was closed"))
+
+    async def _leave(self) -> None:
+        # After `Leave` the blocks and slots are another program's.
+        finish_work(self._gpu)
+        self._order.watcher.stop()
+        with self.reactor:
+            self._daemon.send(messages.Leave())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._over.wait(), _PATIENCE_SECONDS)
+        with self.reactor:
+            self.gone()
+
     def _release(self) -> None:
         self.reactor.loop.remove_reader(self._order.events.fd)
         self._daemon.close()
-        self._callbacks.shutdown(wait=False)

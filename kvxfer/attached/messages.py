@@ -132,6 +132,10 @@ class Reject(Message):
     source: list[str]
 
 
+class Abort(Message):
+    """The program has lost track of its transfers, so the daemon must end them all."""
+
+
 class Leave(Message):
     """The program's GPU is idle, and it will touch the pool no more."""
 
@@ -162,5 +166,5 @@ class Bye(Verdict):
 
 _Requests = Allocate | Connect | Status | Offers | Slots
 _AboutTransfers = Send | Expect | OpenGate | Extend | SetPayload | Cancel | Renew | Reject
-FromProgram = _Requests | _AboutTransfers | Free | Leave
+FromProgram = _Requests | _AboutTransfers | Free | Abort | Leave
 FromDaemon = Reply | Ended | Draining | Bye

@@ -34,7 +34,7 @@ class Party(Protocol):
 
 
 class LocalConnection:
-    """Never blocks. Every call but `close` is for any thread that holds the reactor's lock."""
+    """Never blocks. Any thread that holds the lock may call it, but for `flush` and `close`."""
 
     def __init__(
         self,
@@ -64,7 +64,16 @@ class LocalConnection:
         waiting = bool(self._unsent)
         self._unsent += encode(message)
         if not waiting and not self._write():
-            self._reactor.soon(self._flush)
+            self._reactor.soon(self.flush)
+
+    def flush(self) -> None:
+        """On the control thread: write what is left, now or when the socket has room."""
+        if not self._closed:
+            loop, fd = self._reactor.loop, self._connection.fileno()
+            if self._write():
+                loop.remove_writer(fd)
+            else:
+                loop.add_writer(fd, self._reactor.guarded, self.flush)
 
     def answer(self, message: object, descriptors: list[int] | None = None) -> None:
         """Answer the program's greeting. It must be the first message."""
@@ -106,14 +115,6 @@ class LocalConnection:
         except OSError:  # reading finds out why
             self._unsent.clear()
         return True
-
-    def _flush(self) -> None:
-        if not self._closed:
-            loop, fd = self._reactor.loop, self._connection.fileno()
-            if self._write():
-                loop.remove_writer(fd)
-            else:
-                loop.add_writer(fd, self._reactor.guarded, self._flush)
 
     def _read(self) -> bool:
         """Return whether there may be more."""

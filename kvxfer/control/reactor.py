@@ -1,50 +1,70 @@
 """The control thread, and the one lock around an endpoint's state."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import uvloop
 import zmq
 
+from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.util.cores import POLL_NS
+from kvxfer.util.latch import Latch
 from kvxfer.util.limits import MAX_PEERS
 
-log = logging.getLogger("kvxfer")
 _POLLS_SKIPPED_WHEN_LATE = 24
 _LOAN_SECONDS = 0.001
 _LOAN_PAUSE_SECONDS = 0.02  # after a loan that was in vain, as the control thread is held up
 
 Work = tuple[Callable[..., object], tuple[Any, ...]]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def call_back(callbacks: list[Work]) -> None:
-    for callback, args in callbacks:
-        try:
-            callback(*args)
-        except Exception:
-            log.exception("a callback failed")
+class Whole:
+    """`with reactor.whole:` surrounds a change, under the lock, that must not be left half done.
 
-
-class Reactor:
-    """`with reactor:` takes the lock. Nothing that waits for a peer may happen inside it.
-
-    API calls take the lock and act on their own thread, so that a message leaves at once and does
-    not wait for the control thread to win the GIL.
+    A ValueError or a TransferError is a refusal, made before anything changed. Any other exception
+    is a crash, after which the state is not trusted again.
     """
 
     def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
         self._on_crash = on_crash
-        self._lock = threading.RLock()
-        self._depth = 0
-        self._deferred: list[Work] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if error is not None and not isinstance(error, ValueError | TransferError):
+            self._on_crash(error)
+
+
+class Reactor(_core.Lock):
+    """`with reactor:` takes the lock. Nothing that waits for a peer may happen inside it.
+
+    API calls take the lock and act on their own thread, so that a message leaves at once and does
+    not wait for the control thread to win the GIL. Signal handlers wait until the lock is free
+    again. In a forked child, taking it raises ValueError.
+    """
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> None: ...
+        def __exit__(self, *_: object) -> None: ...
+        def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+            """Call `work` under the lock, and free it even if an inner `with` is not left."""
+
+    def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
+        super().__init__()
+        self._on_crash, self.whole = on_crash, Whole(on_crash)
+        self._ended = Latch()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
@@ -58,24 +78,15 @@ class Reactor:
         self._queued: deque[Work] = deque()
         self.thread.start()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth or not self._deferred:
-            self._lock.release()
-            return
-        deferred, self._deferred = self._deferred, []
-        self._lock.release()
-        call_back(deferred)
+    @property
+    def can_wait(self) -> bool:
+        """False where waiting for the control thread would deadlock, as in a logging hook."""
+        return not (self.held or threading.current_thread() is self.thread)
 
     def lend_gil(self, work: Callable[[], None]) -> None:
         """Without the lock: pause for at most 1 ms, while the control thread runs `work`, guarded.
 
-        A caller that keeps the GIL would delay that work by 5 ms. It must not do the work itself,
-        as a signal's exception could then land between any two steps of the protocol.
+        A caller that keeps the GIL would delay that work by 5 ms.
         """
         now = time.monotonic()
         if now < self._lend_after or threading.current_thread() is self.thread:
@@ -88,16 +99,12 @@ class Reactor:
             if caught_up.acquire(timeout=_LOAN_SECONDS):
                 self._lend_after = 0.0
 
-    def defer(self, callback: Callable[..., object], *args: Any) -> None:
-        """Call a user's callback as soon as this thread has let go of the lock."""
-        self._deferred.append((callback, args))
-
     def guarded(self, work: Callable[..., object], *args: Any) -> None:
         """Run `work` under the lock. An exception from it is a crash."""
         with self:
             try:
                 work(*args)
-            except Exception as error:
+            except BaseException as error:
                 self._on_crash(error)
 
     def soon(self, work: Callable[..., object], *args: Any) -> None:
@@ -114,9 +121,14 @@ class Reactor:
         if self._polls_to_skip > 0:
             self._polls_to_skip -= 1
         elif POLL_NS and not self._polling:
-            self._polling = True
-            with suppress(RuntimeError):
+            try:
+                self._polling = True
                 self.loop.call_soon_threadsafe(self._poll)
+            except RuntimeError:  # the loop is closed
+                pass
+            except BaseException:
+                self._polling = False
+                raise
 
     def poll_until(self, done: Callable[[], bool]) -> None:
         """Without the lock: poll for a moment, until the control thread has made `done` true."""
@@ -142,14 +154,18 @@ class Reactor:
         task.add_done_callback(ended)
         return task
 
+    async def other_tasks(self) -> None:
+        """Wait until no other task is left that `spawn` has started."""
+        while others := self._tasks - {asyncio.current_task()}:
+            await asyncio.wait(others)
+            await asyncio.sleep(0)
+
     def stop(self, last: Callable[[], None]) -> None:
         """Let the tasks finish, run `last` on the control thread, and end the thread."""
 
         async def finish() -> None:
             try:
-                while self._tasks:
-                    await asyncio.wait(self._tasks)
-                    await asyncio.sleep(0)
+                await self.other_tasks()
                 for stray in asyncio.all_tasks() - {asyncio.current_task()}:
                     stray.cancel()
                 await asyncio.sleep(0)
@@ -161,8 +177,13 @@ class Reactor:
         self.soon(lambda: setattr(self, "_finishing", self.loop.create_task(finish())))
 
     def join(self) -> None:
-        if threading.current_thread() is not self.thread:
-            self.thread.join()
+        if not self.can_wait:
+            raise RuntimeError(
+                "the endpoint is closing, but a logging hook or a finalizer that runs inside "
+                "kvxfer cannot wait for that: call `close` again from elsewhere"
+            )
+        self._ended.wait()  # an interrupted `Thread.join` would take the thread for ended
+        self.thread.join()
 
     def _run_queued(self) -> None:
         for _ in range(len(self._queued)):
@@ -195,5 +216,25 @@ class Reactor:
             if not self._stopping:
                 with self:
                     self._on_crash(failure)
-        self.loop.close()
-        self.context.destroy()
+        try:
+            self.loop.close()
+            self.context.destroy()
+        finally:
+            self._ended.set()
+
+
+class HasReactor(Protocol):
+    reactor: Reactor
+
+
+S = TypeVar("S", bound=HasReactor)
+
+
+def locked(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """Run a method under its object's lock, for a caller whose thread may be interrupted."""
+
+    @wraps(method)
+    def run(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.reactor.run(method, self, *args, **kwargs)
+
+    return run

@@ -27,7 +27,10 @@ class Status(Request):
 
 
 class RemoteClient(Handler):
-    """The listening side of a `RemoteEndpoint`'s connection. `server()` may be None."""
+    """The listening side of a `RemoteEndpoint`'s connection. `server()` may be None.
+
+    The server's handlers run outside the lock.
+    """
 
     def __init__(
         self, reactor: Reactor, connection: Connection, server: Callable[[], RpcServer | None]
@@ -38,14 +41,14 @@ class RemoteClient(Handler):
         if not isinstance(message, messages.Call) or message.body is None:
             return
         if server := self._server():
-            self._reactor.defer(self._dispatch, server, message.call, message.body)
+            self._reactor.loop.call_soon(self._dispatch, server, message.call, message.body)
         else:
             refusal = TransferError("rejected", "this endpoint is no daemon, and takes no calls")
             self._connection.close(refusal)
 
     def lost(self, error: TransferError) -> None:
         if server := self._server():
-            self._reactor.defer(server.leave, self._connection.address)
+            self._reactor.loop.call_soon(server.leave, self._connection.address)
 
     def _dispatch(self, server: RpcServer, number: int, body: Any) -> None:
         op = body.get("op") if isinstance(body, dict) else None

@@ -2,19 +2,19 @@
 
 import itertools
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from kvxfer.control.reactor import Reactor
 from kvxfer.errors import REASONS, TransferError, printable
+from kvxfer.util.latch import Latch
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 R = TypeVar("R")
 
 
@@ -84,38 +84,52 @@ class RpcServer:
             call.fail(error)
 
 
+@dataclass(slots=True)
+class _Reply:
+    came: Latch = field(default_factory=Latch)
+    result: Any = None
+    error: TransferError | None = None
+
+
 class RpcClient:
     """The calls that await a reply. `call` is for any thread; the others need the lock."""
 
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
         self._numbers = itertools.count(1)
-        self._waiting: dict[int, Future[Any]] = {}
+        self._waiting: dict[int, _Reply] = {}
 
-    def call(self, send: Callable[[int], None], timeout: float, late: str) -> Any:
-        """Call `send(number)` under the lock, and return the reply. `late` words the expiry."""
-        reply: Future[Any] = Future()
-        with self._reactor:
-            send(number := next(self._numbers))
-            self._waiting[number] = reply
+    def call(
+        self,
+        send: Callable[[int], None],
+        timeout: float,
+        late: str,
+        undo: Callable[[Any], object] | None = None,
+    ) -> Any:
+        """Call `send(number)` under the lock, and return the reply. `late` words the expiry.
+
+        `undo` is given a result that has come, but that an exception keeps from the caller.
+        """
+        number, reply = next(self._numbers), _Reply()
         try:
-            return reply.result(min(timeout, threading.TIMEOUT_MAX))
-        except TimeoutError:
-            pass
-        finally:
-            with self._reactor:
-                self._waiting.pop(number, None)
-        if reply.done():  # at the last moment, and the result may be a resource
-            return reply.result()
-        raise TransferError("expired", late)
+            self._waiting[number] = reply
+            self._reactor.run(send, number)
+            if not reply.came.wait(timeout) and self._reactor.run(self._waiting.pop, number, None):
+                raise TransferError("expired", late)
+            if reply.error:
+                raise copy(reply.error)
+            return reply.result
+        except BaseException:
+            self._reactor.run(self._waiting.pop, number, None)
+            if undo and reply.result:
+                undo(reply.result)
+            raise
 
     def resolve(self, number: int, result: Any, error: TransferError | None = None) -> bool:
         """Returns False if the caller has given up."""
         if reply := self._waiting.pop(number, None):
-            if error:
-                reply.set_exception(copy(error))
-            else:
-                reply.set_result(result)
+            reply.result, reply.error = result, error
+            reply.came.set()
         return bool(reply)
 
     def fail_all(self, error: TransferError) -> None:

@@ -181,6 +181,8 @@ class Session:
                 self._on_expect(endpoint, message)
             case messages.Request():
                 self._rpc.dispatch(Call(message, str(self._pid), partial(self._reply, message)))
+            case messages.Abort():
+                self._stop(TransferError("internal", "the program's client has failed"))
             case messages.Free():
                 self._owned.remove(blocks := self._owned.check_free(message.blocks))
                 self._service.node.allocator.free(blocks)
@@ -200,7 +202,8 @@ class Session:
                 tables = tables_from_wire(self._pool, blocks, num_tokens, 0, upto)
                 used = self._owned.check_tables(tables, num_tokens, 0, upto)
                 transfer.extend(tables, upto)
-                self._owned.use(id, used)
+                if id in self._transfers:
+                    self._owned.use(id, used)
             case messages.SetPayload():
                 transfer.set_payload(message.payload)
             case messages.Cancel():
@@ -263,7 +266,7 @@ class Session:
         transfer = start()
         self._transfers[id] = transfer, num_tokens
         self._owned.use(id, blocks)
-        transfer.add_done_callback(partial(self._reactor.guarded, self._ended))
+        self._endpoint.when_done(transfer, partial(self._reactor.guarded, self._ended, transfer))
 
     def _ended(self, transfer: Transfer) -> None:
         del self._transfers[transfer.id]

@@ -61,6 +61,15 @@ class Channels:
                 self._meter.channel_closed(channel)
                 machine.channel_closed(action)
 
+    async def close_rest(self) -> None:
+        """Without the lock: close those that a crash has made the machine lose track of."""
+        for entry in list(self._open.values()):
+            entry.state.is_open = False
+            await entry.channel.close()
+            with self._reactor:
+                del self._open[entry.state], self._by_id[entry.channel.id]
+                self._meter.channel_closed(entry.channel)
+
     def job_ended(self, channel_id: int, epoch: int, moved: bool) -> None:
         if (entry := self._by_id.get(channel_id)) and (job := entry.jobs.pop(epoch, None)):
             handshake = self._driver.machine.handshake

@@ -14,7 +14,8 @@ class Driver(Generic[M]):
     """`with driver as machine:` takes the lock and tells the time. Leaving runs the actions.
 
     They run on the calling thread, so that a message leaves at once, and does not wait for the
-    control thread to win the GIL. An action may enter the driver again.
+    control thread to win the GIL. An action may enter the driver again. What happens inside is
+    `Reactor.whole`.
     """
 
     def __init__(self, reactor: Reactor, machine: M) -> None:
@@ -27,9 +28,14 @@ class Driver(Generic[M]):
         self.machine.set_time(time.monotonic())
         return self.machine
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
+            if error is not None:
+                self._reactor.whole.__exit__(kind, error, traceback)
             self.machine.carry_out(self.handlers)
+        except BaseException as failure:
+            self._reactor.whole.__exit__(None, failure, None)
+            raise
         finally:
             self._reactor.__exit__()
 

@@ -1,20 +1,27 @@
 """`Endpoint`: all that the API, the daemon and the integrations use to move caches."""
 
-import os
+import atexit
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from kvxfer.cache.memory import Placement
-from kvxfer.control.reactor import Reactor
+from kvxfer.control.reactor import Reactor, locked
 from kvxfer.endpoint.arguments import next_chunk
+from kvxfer.endpoint.callbacks import Callbacks
 from kvxfer.endpoint.handles import Handle, Handles
 from kvxfer.endpoint.stream import Progress
 from kvxfer.endpoint.transfer import Offer, Transfer
 from kvxfer.errors import TransferError
 from kvxfer.plan.tables import Blocks
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
+from kvxfer.util.latch import Hook, Latch
+
+R = TypeVar("R", SendRequest, ExpectRequest)
+H = TypeVar("H")
+T = TypeVar("T")
 
 
 class Endpoint(ABC):
@@ -26,6 +33,7 @@ class Endpoint(ABC):
 
     reactor: Reactor
     """`with endpoint.reactor:` makes several calls one step."""
+    callbacks: Callbacks
     progress: Progress
     """Publishes layers, with no lock or message. Only an endpoint that sends has it."""
 
@@ -36,7 +44,7 @@ class Endpoint(ABC):
         self.address = address
         """Where peers reach it; None if it does not listen."""
         self._handles = Handles(pool, keep_finished)
-        self._pid = os.getpid()
+        self._closed = self._dropped = False
 
     # At a sender.
 
@@ -44,23 +52,26 @@ class Endpoint(ABC):
         """Raises ValueError for an id that was used. Any other refusal fails the transfer."""
         raise NotImplementedError
 
+    @locked
     def extend(self, transfer: Transfer, blocks: Blocks, upto: int) -> None:
-        with self.reactor:
-            handle = self._handles.of(transfer)
-            if not (handle and handle.send and handle.slot) or self._stopping(handle):
-                return
-            request = next_chunk(self.pool, handle.send, blocks, upto)
-            if handle.slot.is_open and not handle.slot.round_complete:
-                last = handle.send.upto
-                raise ValueError(f"not every layer of {transfer.id!r} is ready up to {last}")
+        handle = self._handles.of(transfer)
+        if not (handle and handle.send and handle.slot) or self._stopping(handle):
+            return
+        request = next_chunk(self.pool, handle.send, blocks, upto)
+        if handle.slot.is_open and not handle.slot.round_complete:
+            raise ValueError(
+                f"not every layer of {transfer.id!r} is ready up to {handle.send.upto}"
+            )
+        with self.reactor.whole:
             self._extend(request)
             handle.send, handle.slot.upto = request, request.upto
 
+    @locked
     def set_payload(self, transfer: Transfer, payload: bytes) -> None:
-        with self.reactor:
-            if (handle := self._handles.of(transfer)) and handle.send:
-                if not handle.send.has_payload:
-                    raise ValueError("set_payload is for a send with has_payload=True, and once")
+        if (handle := self._handles.of(transfer)) and handle.send:
+            if not handle.send.has_payload:
+                raise ValueError("set_payload is for a send with has_payload=True, and once")
+            with self.reactor.whole:
                 handle.send = handle.send._replace(has_payload=False)
                 self._set_payload(transfer.id, payload)
 
@@ -84,16 +95,18 @@ class Endpoint(ABC):
     @abstractmethod
     def reject(self, id: str, why: str, source: Sequence[str] = ()) -> None: ...
 
-    def poll(self) -> None:  # noqa: B027
-        """Let the transfers end whose last step waits only for the GIL."""
+    def when_done(self, transfer: Transfer, hook: Hook) -> None:
+        """Under the lock: call `hook` under it too, as the transfer ends or now if it has."""
+        if not ((handle := self._handles.of(transfer)) and handle.completion.add(hook)):
+            hook()
 
-    def poll_until(self, done: Callable[[], bool]) -> None:
-        """Spin for a moment, where that is quicker than to sleep and be woken."""
-        self.reactor.poll_until(done)
+    def poll(self) -> None:
+        """Let the transfers end whose last step waits only for the GIL."""
+        self.reactor.check_process()
 
     def finished(self) -> list[Transfer]:
         self.poll()
-        return self._handles.take_finished()
+        return self._handles.finished.take()
 
     def used(self, id: str) -> str | None:
         """Say why `send` or `expect` would refuse an id, if they would."""
@@ -116,16 +129,49 @@ class Endpoint(ABC):
 
     def drain(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        with self.reactor:
-            self._refuse_new(TransferError("closed", "the endpoint is draining"))
-            handles = list(self._handles.live.values())
+        self.reactor.run(self._refuse_new, TransferError("closed", "the endpoint is draining"))
         return all(
-            handle.completion.wait(max(deadline - time.monotonic(), 0)) for handle in handles
+            handle.completion.wait(max(deadline - time.monotonic(), 0))
+            for handle in list(self._handles.live.values())
         )
 
-    @abstractmethod
     def close(self) -> None:
-        """In a forked child, which has none of our threads, it does nothing."""
+        """The control thread does the work, so it gets done even if the caller is interrupted.
+
+        In a forked child, which has none of our threads, it does nothing.
+        """
+        if not self.reactor.inherited:
+            self.reactor.soon(self._close)
+            self.reactor.join()
+            self.callbacks.join()
+
+    def dropped(self) -> None:
+        """From a finalizer: nobody can start a transfer any more, so close after the last one."""
+
+        def note() -> None:
+            self._dropped = True
+            if not self._handles.live:
+                self._close()
+
+        if not (self._closed or self.reactor.inherited):
+            self.reactor.soon(note)
+            warnings.warn("a kvxfer endpoint was dropped unclosed", ResourceWarning, stacklevel=3)
+
+    def _begin(self, start: Callable[[R, Latch, H], T], request: R, how: H) -> T:
+        """Return `start(request, completion, how)`, which runs under the lock and adds a handle.
+
+        If that raises, the caller gets no transfer, so one that has begun is taken back.
+        """
+        completion = Latch()
+        try:
+            return self.reactor.run(start, request, completion, how)
+        except BaseException:
+            handle = self._handles.live.get(request.id)
+            if handle and handle.completion is completion:
+                handle.listed = False
+                handle.transfer.__exit__()
+            self._handles.finished.discard(completion)
+            raise
 
     # For the two kinds, under the lock.
 
@@ -145,8 +191,27 @@ class Endpoint(ABC):
     def _end(self, handle: Handle, error: TransferError | None) -> None:
         if handle.slot:
             self.progress.close(handle.slot)
-        for callback in self._handles.end(handle, error):
-            self._call_back(callback, handle.transfer)
+        self._handles.end(handle, error)
+        if self._dropped and not self._handles.live:
+            self.reactor.soon(self._close)
 
-    def _call_back(self, callback: Callable[..., object], transfer: Transfer) -> None:
-        self.reactor.defer(callback, transfer)
+    # On the control thread.
+
+    @abstractmethod
+    def _wind_down(self) -> None:
+        """Begin to end every transfer. A task may do the rest."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Give up what the constructor took. No task is left."""
+
+    def _close(self) -> None:
+        def last() -> None:
+            self.callbacks.stop()
+            self._release()
+            atexit.unregister(self.close)
+
+        if not self._closed:
+            self._closed = True
+            self.reactor.stop(last)
+            self._wind_down()

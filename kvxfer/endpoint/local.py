@@ -2,7 +2,7 @@
 
 import atexit
 import logging
-import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -18,9 +18,10 @@ from kvxfer.control import auth
 from kvxfer.control.address import advertised, is_loopback, parse_address, resolve
 from kvxfer.control.connection import HEARTBEAT_SECONDS, Connection, Handler
 from kvxfer.control.manager import ConnectionManager
-from kvxfer.control.reactor import Reactor
+from kvxfer.control.reactor import Reactor, locked
 from kvxfer.control.remote import CALLER, RemoteClient
 from kvxfer.control.rpc import RpcServer
+from kvxfer.endpoint.callbacks import Callbacks
 from kvxfer.endpoint.channels import Channels
 from kvxfer.endpoint.driver import Driver, M
 from kvxfer.endpoint.handles import Handle
@@ -36,14 +37,18 @@ from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol.actions import Complete
 from kvxfer.protocol.messages import Hello
 from kvxfer.protocol.peer import Peer, Profile
+from kvxfer.protocol.requests import ExpectRequest, SendRequest
+from kvxfer.protocol.state import Result
 from kvxfer.settings import Network
 from kvxfer.transport.base import Resources
 from kvxfer.transport.negotiation import Transports
 from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.util import checks
+from kvxfer.util.latch import Latch
 from kvxfer.util.limits import MAX_PEERS
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 _SHORTEST_TICK_SECONDS = 0.005
 _REJECT_PATIENCE_SECONDS = 30
 _Kind = _core.EventKind
@@ -80,8 +85,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
         super().__init__(memory.placement, sending, keep_finished=options.keep_finished)
         self._place = _listening_place(options.listen, bool(keys or options.insecure))
         self._options = options
-        self._closed = False
-        self._crash: TransferError | None = None
+        self._failure: TransferError | None = None  # once set, the machine hears of no call
         self._server: RpcServer | None = None
         self._dialed: dict[str, PeerConnection] = {}
         self._next_tick = 0.0
@@ -104,7 +108,10 @@ class LocalEndpoint(Endpoint, Generic[M]):
             transports = Transports(resources, options.transport)
             undo.callback(transports.close)
             self._meter = meter = Meter(Metrics.of(options.registry), sending)
+            self.callbacks = Callbacks()
+            undo.callback(self.callbacks.stop)
             self.reactor = reactor = Reactor(self._crashed)
+            undo.push(lambda kind, *_: reactor.stop(lambda: None) if kind else None)
             self._machine = machine(profile)
             self._driver = driver = Driver(reactor, self._machine)
             driver.handlers[Complete] = self._complete
@@ -125,28 +132,31 @@ class LocalEndpoint(Endpoint, Generic[M]):
             if self._place:
                 port = self._manager.listen(*self._place, self._handler_for, self._refused)
                 self.address = advertised(self._place[0], port, network.advertise)
+            self._meter.metrics.refreshers.add(self._refresh_metrics)
+            atexit.register(self.close)
         except BaseException:
             self.close()
             raise
-        self._meter.metrics.refreshers.add(self._refresh_metrics)
-        atexit.register(self.close)
 
     def serve(self, server: RpcServer) -> None:
         """Answer the calls of `RemoteEndpoint`s on the port that this endpoint listens on."""
         self._server = server
 
+    @locked
     def cancel(self, transfer: Transfer, error: TransferError | None = None) -> None:
         with self._driver as machine:
-            if self._handles.of(transfer):
+            if self._handles.of(transfer) and not self._failure:
                 error = error or TransferError("cancelled", f"{transfer.id!r} was cancelled")
                 machine.fail(transfer.id, error)
 
+    @locked
     def renew(self, transfer: Transfer, seconds: float) -> None:
         with self._driver as machine:
-            if self._handles.of(transfer):
+            if self._handles.of(transfer) and not self._failure:
                 machine.renew(transfer.id, seconds)
                 self._wake_in(seconds)
 
+    @locked
     def reject(self, id: str, why: str, source: Sequence[str] = ()) -> None:
         with self._driver as machine:
             # If we are closed, the senders' deadlines take over.
@@ -161,7 +171,8 @@ class LocalEndpoint(Endpoint, Generic[M]):
         return id in self._handles.live
 
     def poll(self) -> None:
-        if self._order.events.pending and os.getpid() == self._pid:
+        self.reactor.check_process()
+        if self._order.events.pending:
             self.reactor.lend_gil(self._read_events)
 
     def connect(self, address: str, timeout: float) -> dict[str, Any]:
@@ -208,23 +219,11 @@ class LocalEndpoint(Endpoint, Generic[M]):
 
     @property
     def healthy(self) -> bool:
-        return not (self._crash or self._closed) and self.reactor.thread.is_alive()
+        return not (self._failure or self.reactor.inherited)
 
     @property
     def draining(self) -> bool:
-        return self._machine.refusal is not None
-
-    def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        with self.reactor:
-            if not self._closed:
-                self._closed = True
-                self._shut_down(TransferError("closed", "the endpoint was closed"))
-                self.reactor.stop(self._release)
-        self.reactor.join()
-        self._meter.metrics.refreshers.discard(self._refresh_metrics)
-        atexit.unregister(self.close)
+        return self._machine.refusal is not None or self.reactor.inherited
 
     # Under the lock.
 
@@ -236,8 +235,8 @@ class LocalEndpoint(Endpoint, Generic[M]):
         for address in addresses:
             found = self._dialed.get(address)
             if found is None or found.connection.error:
-                if self._closed:
-                    return [], TransferError("closed", "the endpoint was closed")
+                if self._failure:
+                    return [], copy(self._failure)
                 if found and found.peer.layout:
                     self._meter.metrics.reconnects.inc()
                 if len(self._dialed) > 2 * MAX_PEERS:
@@ -254,13 +253,27 @@ class LocalEndpoint(Endpoint, Generic[M]):
             peers.append(found.peer)
         return peers, None
 
-    def _began(self, timeout: float) -> None:
-        self._meter.transfers.began()
-        self._wake_in(timeout)
+    def _refuse(
+        self,
+        request: SendRequest | ExpectRequest,
+        completion: Latch,
+        slot: _core.ProgressSlot | None = None,
+    ) -> Transfer:
+        handle = self._handles.new(self, request, completion, slot)
+        self._give_up(handle)
+        return handle.transfer
+
+    def _give_up(self, handle: Handle) -> None:
+        """End a transfer without the machine, once nothing can touch its blocks."""
+        error = self._machine.failure(handle.transfer.id) or self._failure
+        assert error is not None
+        self._meter.transfers.ended(error.reason, Result(), 0.0)
+        self._end(handle, error)
 
     def _complete(self, action: Complete) -> None:
         state, error, result = action.state, action.error, action.state.result
-        handle = self._handles.live[state.id]
+        if not (handle := self._handles.live.get(state.id)):  # after a crash
+            return
         transfer = handle.transfer
         transfer.nbytes, transfer.transport = result.nbytes, result.transport
         transfer.payload = None if error else result.payload
@@ -284,7 +297,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
         self._end(handle, error)
 
     def _stopping(self, handle: Handle) -> bool:
-        return self._machine.failure(handle.transfer.id) is not None
+        return bool(self._failure or self._machine.failure(handle.transfer.id))
 
     def _refuse_new(self, error: TransferError) -> None:
         with self._driver as machine:
@@ -302,26 +315,43 @@ class LocalEndpoint(Endpoint, Generic[M]):
             self.reactor.soon(self._tick)
 
     def _crashed(self, cause: BaseException) -> None:
-        log.error("a background thread failed", exc_info=cause)
-        if not self._crash:
-            self._crash = TransferError("internal", f"a background thread failed: {cause!r}")
-            self._shut_down(self._crash)
+        ours = threading.current_thread() is self.reactor.thread
+        what = "a background thread failed" if ours else "a call was cut short"
+        self._fail(TransferError("internal", f"{what}: {cause!r}"))
+        log.error(what, exc_info=cause)
 
-    def _shut_down(self, error: TransferError) -> None:
-        def fail_all() -> None:
-            with self._driver as machine:
-                for id in machine.live:
-                    machine.fail(id, error)
-            self._manager.close_all(error)
-
+    def _fail(self, error: TransferError) -> None:
         self._machine.refusal = error
-        self.reactor.soon(fail_all)
+        if not self._failure:
+            self._failure = error
+            self.reactor.soon(self._shut_down, error)
 
     def _refresh_metrics(self) -> None:
-        with self.reactor:
-            self._meter.refresh()
+        self.reactor.run(self._meter.refresh, self._handles.live)
 
     # On the control thread.
+
+    def _wind_down(self) -> None:
+        error = self._machine.refusal = TransferError("closed", "the endpoint was closed")
+        if not self._failure:
+            self._failure = error
+            self._shut_down(error)
+
+    def _shut_down(self, error: TransferError) -> None:
+        """After a crash any step may raise, so each stands alone, and `_sweep` needs none."""
+        self.reactor.spawn(self._sweep())
+        for id in list(self._machine.live):
+            self.reactor.guarded(self._driver.give, self._machine.fail, id, error)
+        for connection in list(self._manager.connections):
+            self.reactor.guarded(connection.close, error)
+        self._manager.close_all(error)
+
+    async def _sweep(self) -> None:
+        await self.reactor.other_tasks()
+        await self._channels.close_rest()
+        with self.reactor:
+            for handle in list(self._handles.live.values()):
+                self._give_up(handle)
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -376,6 +406,8 @@ class LocalEndpoint(Endpoint, Generic[M]):
 
     def _release(self) -> None:
         self.reactor.loop.remove_reader(self._order.events.fd)
+        self._meter.refresh(self._handles.live)
+        self._meter.metrics.refreshers.discard(self._refresh_metrics)
         self._manager.close()
         self._undo.close()
 

@@ -1,5 +1,6 @@
 """Brings what one endpoint's native workers have counted into the metrics."""
 
+from collections.abc import Sized
 from typing import Any
 
 from kvxfer.metrics import Metrics, TransferStats
@@ -14,8 +15,11 @@ class Meter:
     def __init__(self, metrics: Metrics, sending: bool) -> None:
         self.metrics = metrics
         self._direction = direction = "sent" if sending else "received"
-        self.transfers = metrics.stats.setdefault(direction, TransferStats())
+        self._total = metrics.stats.setdefault(direction, TransferStats())
+        self.transfers = TransferStats()
+        """Since the last `refresh`."""
         self.peers = metrics.peers.labels(direction)
+        self._in_flight = 0  # as last reported
         self._counted: dict[Channel, tuple[ChannelState, dict[object, int]]] = {}
 
     def channel_opened(self, channel: Channel, state: ChannelState) -> None:
@@ -28,7 +32,10 @@ class Meter:
         self._gauge(channel).dec()
         del self._counted[channel]
 
-    def refresh(self) -> None:
+    def refresh(self, in_flight: Sized) -> None:
+        self.transfers.in_flight, self._in_flight = len(in_flight) - self._in_flight, len(in_flight)
+        self._total.absorb(self.transfers)
+        self.transfers = TransferStats()
         for channel in self._counted:
             self._count(channel)
 

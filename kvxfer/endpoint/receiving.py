@@ -4,18 +4,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvxfer.cache.kvcache import KVCache
+from kvxfer.control.reactor import locked
 from kvxfer.endpoint.local import LocalEndpoint, Options
 from kvxfer.endpoint.transfer import Offer, Transfer
 from kvxfer.protocol import messages
 from kvxfer.protocol.actions import Complete, Offered
 from kvxfer.protocol.receiving import ReceiveMachine
 from kvxfer.protocol.requests import ExpectRequest
+from kvxfer.util.latch import Latch
 
 
 class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
     """Two optional functions hear of each offer that is not expected.
 
-    on_offer: is called outside the lock.
+    on_offer: is called on the callbacks' thread.
     accept: is called under it, and returns the request with which to expect the offer at once.
         An exception from it counts as the sender's breach of the protocol.
     """
@@ -39,22 +41,11 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
         """If `gated`, nothing is written until `open_gate`. None lets the stream decide."""
         if not (request.source or self.address or self._accept):
             raise ValueError("expect needs `source`, as the Receiver was made with listen=None")
-        with self._driver as machine:
-            self._handles.check_id(request.id)
-            mark = self._order.mark() if gated is None and not self._closed else 0
-            transfer = self._handles.add(self, request, None)
-            if mark:
-                self._order.waiting[mark] = partial(self.open_gate, transfer)
-            self._began(request.timeout)
-            machine.expect(
-                request, bool(gated or mark), *self._dial(request.source, request.timeout)
-            )
-        self.reactor.stay_awake()
-        return transfer
+        return self._begin(self._expect, request, gated)
 
     def open_gate(self, transfer: Transfer) -> None:
         with self._driver as machine:
-            if self._handles.of(transfer):
+            if self._handles.of(transfer) and not self._failure:
                 machine.handshake.gate_passed(machine.live[transfer.id].state)
 
     def offers(self) -> list[Offer]:
@@ -62,6 +53,7 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
             waiting = self._machine.unexpected().items()
             return [Offer(id, identity.num_tokens, identity.tag) for id, identity in waiting]
 
+    @locked
     def claim(self, id: str, source: Sequence[str], seconds: float) -> None:
         """Ask for an id before `expect`. Each call keeps the senders' blocks for `seconds`."""
         with self._driver as machine:
@@ -75,21 +67,39 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
             admission = self._machine.live.get(id)
             return bool(admission and not admission.state.offered)
 
+    @locked
     def postpone(self, transfer: Transfer) -> bool:
         """End a transfer that nobody has offered yet, and leave its id claimed."""
-        with self.reactor:
-            with self._driver as machine:
-                if not (self._handles.of(transfer) and machine.postpone(transfer.id)):
-                    return False
-            self._handles.free_id(transfer.id)
+        with self._driver as machine:
+            if not (self._handles.of(transfer) and machine.postpone(transfer.id)):
+                return False
+        self._handles.free_id(transfer.id)
         return True
+
+    def _expect(self, request: ExpectRequest, completion: Latch, gated: bool | None) -> Transfer:
+        self._handles.check_id(request.id)
+        if self._failure:
+            return self._refuse(request, completion)
+        mark = self._order.mark() if gated is None else 0
+        with self._driver as machine:
+            reserved = self._handles.reserve(request)
+            handle = self._handles.new(self, request, completion, None, reserved)
+            self._handles.live[request.id], transfer = handle, handle.transfer
+            if mark:
+                self._order.waiting[mark] = partial(self.open_gate, transfer)
+            self._wake_in(request.timeout)
+            machine.expect(
+                request, bool(gated or mark), *self._dial(request.source, request.timeout)
+            )
+        self.reactor.stay_awake()
+        return transfer
 
     def _offered(self, action: Offered) -> None:
         offer = action.offer
         if self._accept:
             self.expect(self._accept(offer), gated=False)
         elif self._on_offer:
-            self.reactor.defer(self._on_offer, Offer(offer.id, offer.tokens, offer.tag))
+            self.callbacks.put((self._on_offer, Offer(offer.id, offer.tokens, offer.tag)))
 
     def _complete(self, action: Complete) -> None:
         if self._options.by_content and not action.error:

@@ -3,12 +3,14 @@
 import threading
 
 from kvxfer.cache.kvcache import KVCache
+from kvxfer.control.reactor import locked
 from kvxfer.endpoint.local import LocalEndpoint, Options
 from kvxfer.endpoint.stream import Progress
 from kvxfer.endpoint.transfer import Transfer
 from kvxfer.native import _core
 from kvxfer.protocol.requests import SendRequest, Slot
 from kvxfer.protocol.sending import SendMachine
+from kvxfer.util.latch import Latch
 from kvxfer.util.limits import MAX_TRANSFERS
 
 
@@ -24,20 +26,9 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
         """With a `slot`, another process publishes the layers there."""
         if not (request.to or self.address):
             raise ValueError("send needs `to`, unless the Sender was made with `listen`")
-        with self._driver as machine:
-            self._handles.check_id(request.id)
-            peers, error = self._dial(request.to, request.timeout)
-            # Once we are closed, the table is unmapped.
-            own = _core.ProgressSlot() if slot or self._closed else self.progress.open(request.upto)
-            transfer = self._handles.add(self, request, own)
-            self._began(request.timeout)
-            error = error or (machine.refusal if self._closed else None)
-            machine.send(request, slot or Slot(own.slot, own.generation), peers, error)
-        # Any other caller has layers to publish first, and would have to share the GIL.
-        if threading.current_thread() is self.reactor.thread:
-            self.reactor.stay_awake()
-        return transfer
+        return self._begin(self._send, request, slot)
 
+    @locked
     def keep(self, id: str, seconds: float) -> None:
         """Keep a send alive, and also the receivers that wait for one which has not begun."""
         with self._driver as machine:
@@ -48,10 +39,27 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
         with self.reactor:
             return self._machine.claimed(id)
 
+    def _send(self, request: SendRequest, completion: Latch, slot: Slot | None) -> Transfer:
+        self._handles.check_id(request.id)
+        if self._failure:
+            return self._refuse(request, completion, _core.ProgressSlot())
+        with self._driver as machine:
+            peers, error = self._dial(request.to, request.timeout)
+            own = _core.ProgressSlot() if slot else self.progress.open(request.upto)
+            handle = self._handles.new(self, request, completion, own)
+            self._handles.live[request.id] = handle
+            self._wake_in(request.timeout)
+            machine.send(request, slot or Slot(own.slot, own.generation), peers, error)
+        # Any other caller has layers to publish first, and would have to share the GIL.
+        if threading.current_thread() is self.reactor.thread:
+            self.reactor.stay_awake()
+        return handle.transfer
+
     def _extend(self, request: SendRequest) -> None:
         with self._driver as machine:
             machine.handshake.extend(machine.live[request.id].state, request.tables, request.upto)
 
     def _set_payload(self, id: str, payload: bytes) -> None:
         with self._driver as machine:
-            machine.handshake.set_payload(machine.live[id].state, payload)
+            if not self._failure:
+                machine.handshake.set_payload(machine.live[id].state, payload)

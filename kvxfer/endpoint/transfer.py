@@ -1,22 +1,23 @@
 """The caller's handle on one transfer."""
 
 import asyncio
-import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
 from copy import copy
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self
 
+from kvxfer.control.reactor import Reactor
+from kvxfer.endpoint import awaiting
+from kvxfer.endpoint.callbacks import Callbacks
 from kvxfer.endpoint.stream import Progress
 from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.plan.tables import Blocks
 from kvxfer.protocol.messages import Tag
 from kvxfer.util import checks
+from kvxfer.util.latch import Hook, Latch
 from kvxfer.util.limits import MAX_PAYLOAD_BYTES
 
-_callbacks_lock = threading.Lock()
 _SHORT_WAIT_SECONDS = 0.1  # polling first would make such a wait markedly longer
 
 
@@ -34,49 +35,15 @@ class Offer(NamedTuple):
 class Owner(Protocol):
     """The part of `Endpoint` that a transfer calls."""
 
+    reactor: Reactor
+    callbacks: Callbacks
     progress: Progress
 
     def poll(self) -> None: ...
-    def poll_until(self, done: Callable[[], bool]) -> None: ...
     def cancel(self, transfer: "Transfer") -> None: ...
     def renew(self, transfer: "Transfer", seconds: float) -> None: ...
     def extend(self, transfer: "Transfer", blocks: Blocks, upto: int) -> None: ...
     def set_payload(self, transfer: "Transfer", payload: bytes) -> None: ...
-
-
-class Completion:
-    """Whether a transfer is done, and who waits for that."""
-
-    __slots__ = ("_callbacks", "_latch", "done")
-
-    def __init__(self) -> None:
-        self.done = False
-        self._callbacks: tuple[Callable[..., object], ...] = ()
-        self._latch = threading.Lock()
-        self._latch.acquire()
-
-    def wait(self, seconds: float) -> bool:
-        if not self.done and self._latch.acquire(timeout=seconds):
-            self._latch.release()
-        return self.done
-
-    def add(self, callback: Callable[..., object]) -> bool:
-        """Returns False if it is too late."""
-        with _callbacks_lock:
-            if not self.done:
-                self._callbacks += (callback,)
-            return not self.done
-
-    def set(
-        self, transfer: "Transfer", finished: deque["Transfer"]
-    ) -> Sequence[Callable[..., object]]:
-        """Wake the waiters, and return the callbacks for the owner to call outside its lock."""
-        with _callbacks_lock:
-            self.done = True
-            finished.append(transfer)  # so that it is there by the time that `wait` returns
-            callbacks, self._callbacks = self._callbacks, ()
-        self._latch.release()
-        return callbacks
 
 
 class Transfer:
@@ -84,11 +51,16 @@ class Transfer:
 
     Its blocks belong to kvxfer until it is `done`. From that moment on they are the caller's again,
     whether it succeeded or failed. Read its other fields only once it is done. Every call is
-    thread-safe, and `await transfer` waits for it in asyncio.
+    thread-safe. In asyncio, `await transfer` waits for it, and `asyncio.wait` takes transfers.
+
+    Use it in `with` or `async with`. Leaving that block cancels the transfer unless it is done, and
+    then waits until it is, even through a Ctrl-C or the task's cancellation. So the blocks are safe
+    after it, however it was left. Only `wait` and `await` raise the transfer's error.
     """
 
     __slots__ = (
         "__weakref__",
+        "_awaited_by",
         "_completion",
         "_owner",
         "_slot",
@@ -102,7 +74,7 @@ class Transfer:
     )
 
     def __init__(
-        self, id: str, owner: Owner, completion: Completion, slot: _core.ProgressSlot | None
+        self, id: str, owner: Owner, completion: Latch, slot: _core.ProgressSlot | None
     ) -> None:
         self.id = id
         """The id that was given to `send` or `expect`."""
@@ -120,13 +92,17 @@ class Transfer:
         """With `trace=True`: `(layer, start, end)` of each layer that this endpoint's own threads
         moved, by `time.monotonic`."""
         self._owner, self._completion, self._slot = owner, completion, slot
+        self._awaited_by: dict[object, Hook] | None = None  # the calls of `asyncio.wait`
 
     @property
     def done(self) -> bool:
         """Whether it has ended, in success or failure, so that its blocks may be reused."""
-        if not self._completion.done:
+        completion = self._completion
+        if self._awaited_by is not None and awaiting.asked_by_asyncio_wait():
+            return lambda: completion.is_set  # type: ignore[return-value]
+        if not completion.is_set:
             self._owner.poll()
-        return self._completion.done
+        return completion.is_set
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until it is done, and raise TransferError if it failed.
@@ -135,10 +111,7 @@ class Transfer:
         on, and still holds its blocks.
         """
         limit = checks.patience(timeout)
-        completion = self._completion
-        if not completion.done and limit > _SHORT_WAIT_SECONDS:
-            self._owner.poll_until(lambda: completion.done)
-        if not completion.wait(limit):
+        if not (self._completion.is_set or self._wait(limit)):
             raise TimeoutError(f"transfer {self.id!r} has not ended after {limit:g} s")
         if self.error:
             raise copy(self.error)  # so that the stored one never holds a traceback and its frames
@@ -148,13 +121,13 @@ class Transfer:
 
         The call returns at once, and the blocks are safe only when the transfer is `done`.
         """
-        if not self._completion.done:
+        if not self._completion.is_set:
             self._owner.cancel(self)
 
     def renew(self, seconds: float) -> None:
         """Move its deadline to `seconds` from now. A peer's deadline moves only if it is sooner."""
         seconds = checks.seconds("seconds", seconds)
-        if not self._completion.done:
+        if not self._completion.is_set:
             self._owner.renew(self, seconds)
 
     def ready(self, layer: int) -> None:
@@ -184,26 +157,84 @@ class Transfer:
     def add_done_callback(self, callback: Callable[["Transfer"], object]) -> None:
         """Call `callback(self)` once it is done, or now if it is.
 
-        The callback may run on any thread, so it must not block.
+        Callbacks run one at a time on a thread of the endpoint's, so a slow one delays the others.
+        They may make any call, and an exception from one is logged.
         """
-        if not self._completion.add(callback):
+        if getattr(callback, "__module__", None) == awaiting.ASYNCIO_WAIT:
+            self._awaited_by = self._awaited_by or {}
+            self._awaited_by[callback] = hook = awaiting.on_this_loop(callback, self)
+            if not self._when_done(hook):
+                hook()
+        elif not self._when_done(partial(self._owner.callbacks.put, (callback, self))):
             callback(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        interruption: BaseException | None = None
+        while not (self._completion.is_set or self._owner.reactor.inherited):
+            try:
+                self.cancel()
+                self._wait(checks.patience(None))
+            except BaseException as error:
+                if not self._owner.reactor.can_wait or isinstance(error, RecursionError):
+                    raise
+                interruption = error
+        if interruption:
+            raise interruption
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        interruption: BaseException | None = None
+        while not self._completion.is_set:
+            try:
+                self.cancel()
+                await awaiting.until_set(self._completion)
+            except (asyncio.CancelledError, KeyboardInterrupt, SystemExit) as error:
+                interruption = error
+        if interruption:
+            raise interruption
 
     def __await__(self) -> Generator[Any, None, None]:
         """Like `wait()`. Cancelling the task that awaits does not cancel the transfer."""
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake(_: Transfer) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(ended.set)
-
-        self.add_done_callback(wake)
-        yield from ended.wait().__await__()
+        if not self._completion.is_set:
+            self._owner.reactor.check_process()
+            yield from awaiting.until_set(self._completion).__await__()
         self.wait()
+
+    def remove_done_callback(self, callback: object) -> None:
+        """For `asyncio.wait`, which takes a transfer for a future. Other callbacks stay."""
+        if self._awaited_by and (hook := self._awaited_by.pop(callback, None)):
+            self._completion.remove(hook)
+
+    def cancelled(self) -> bool:
+        """For `asyncio.wait`. It is always false, as `cancelled` is one more reason to fail."""
+        return False
+
+    def exception(self) -> TransferError | None:
+        """For `asyncio.wait`. It returns `error`."""
+        return self.error
 
     def __repr__(self) -> str:
         outcome = self.error.reason if self.error else "ok"
-        return f"<Transfer {self.id!r}: {outcome if self._completion.done else 'in flight'}>"
+        return f"<Transfer {self.id!r}: {outcome if self._completion.is_set else 'in flight'}>"
+
+    def _wait(self, seconds: float) -> bool:
+        reactor, completion = self._owner.reactor, self._completion
+        reactor.check_process()
+        if seconds and not reactor.can_wait:
+            raise RuntimeError("a logging hook or a finalizer that runs inside kvxfer cannot wait")
+        if seconds > _SHORT_WAIT_SECONDS:
+            reactor.poll_until(lambda: completion.is_set)
+        return completion.wait(seconds)
+
+    def _when_done(self, hook: Hook) -> bool:
+        if not self._completion.is_set:
+            self._owner.reactor.check_process()
+        return self._completion.add(hook)
 
     def _sender(self) -> Owner:
         if self._slot is None:

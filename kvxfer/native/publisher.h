@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "forks.h"
 #include "progress_table.h"
 #include "stream_watcher.h"
 
@@ -53,6 +54,7 @@ class Publisher {
 
   // Publishes the layer in all of the open slots, or throws and publishes it in none.
   void publish(i64 layer, const std::vector<ProgressSlot*>& slots, u64 stream) {
+    birthplace_.check();
     if (layer < 0 || layer >= i64(index_.size()) || index_[layer] < 0) {
       throw std::invalid_argument("this cache holds no layer " + std::to_string(layer));
     }
@@ -106,6 +108,7 @@ class Publisher {
   const std::shared_ptr<ProgressTable> table_;
   const std::shared_ptr<StreamWatcher> watcher_;
   std::vector<int> index_;
+  const Birthplace birthplace_;
 };
 
 }  // namespace kvxfer

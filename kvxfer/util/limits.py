@@ -9,4 +9,5 @@ MAX_PAYLOAD_BYTES = 64 << 10
 MAX_MESSAGE_BYTES = 128 << 20  # the block table of MAX_TOKENS in blocks of one, twice
 MAX_QUEUED_MESSAGES = 1 << 17  # to one peer
 MAX_BLOCK_BYTES = 1 << 30  # of one layer
+KEPT_PAYLOAD_BYTES = 64 << 20  # of ended transfers that only `finished` could still return
 REMEMBERED = 1 << 16  # ended transfers: their ids, and those not yet fetched by `finished`

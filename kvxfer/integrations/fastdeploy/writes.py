@@ -6,6 +6,7 @@ expects it on arrival. Nothing checks who owns those blocks, so none of this is 
 
 import itertools
 import secrets
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -82,21 +83,17 @@ class Writer:
         if len(set(remote)) < len(remote):  # the last wins, as on one queue pair
             last = dict(zip(remote, local, strict=True))
             local, remote = list(last.values()), list(last)
-        with endpoint.reactor:
-            if not (peer := self.joined(address)):
-                raise TransferError("peer_lost", "it is not connected; call `connect`")
-            assert peer.layout is not None
-            _check_range("remote_block_ids", remote, peer.layout.dst.num_blocks)
-            count, tables, into = len(local), _table(local), _table(remote)
-            write = SendRequest(next(self._ids), [address], tables, count, timeout, None, count)
-            transfer = endpoint.send(write._replace(layer=layer, into=into))
-        try:
+        with ExitStack() as safe:  # even if we are interrupted, the caller may then free the source
+            with endpoint.reactor:
+                if not (peer := self.joined(address)):
+                    raise TransferError("peer_lost", "it is not connected; call `connect`")
+                assert peer.layout is not None
+                _check_range("remote_block_ids", remote, peer.layout.dst.num_blocks)
+                count, tables, into = len(local), _table(local), _table(remote)
+                write = SendRequest(next(self._ids), [address], tables, count, timeout, None, count)
+                transfer = safe.enter_context(endpoint.send(write._replace(layer=layer, into=into)))
             transfer.ready(layer)
             transfer.wait()
-        finally:
-            if not transfer.done:  # interrupted; the caller may free the source once we return
-                transfer.cancel()
-                transfer.wait()
 
 
 def _options(given: dict[str, Any]) -> Options:

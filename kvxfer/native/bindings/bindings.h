@@ -19,6 +19,7 @@ using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_channel(nb::module_& m);
+void bind_lock(nb::module_& m);
 void bind_packets(nb::module_& m);
 void bind_planner(nb::module_& m);
 void bind_rdma(nb::module_& m);

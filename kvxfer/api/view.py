@@ -178,7 +178,7 @@ class Receives(View[E]):
             takes a dict with such a table for each. No other transfer may be receiving into them.
         num_tokens: the request's whole length. It must equal the sender's.
         skip_tokens: how many of the first tokens are here already. They are neither sent nor
-            written, and if that is all of them, the transfer succeeds at once.
+            written. If that is all of them, the transfer still waits for `send` and its payload.
         timeout: the seconds after which the transfer fails as `expired`, unless it is renewed.
         tag: must equal the sender's.
         source: the address of every prefill rank, if they listen and were not told ours.

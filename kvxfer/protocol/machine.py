@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 from msgspec import Struct
 
 from kvxfer.errors import TransferError
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol.actions import Action, CloseChannel, Complete, Disconnect, Send
-from kvxfer.protocol.contents import Identity
 from kvxfer.protocol.handshake import notices
 from kvxfer.protocol.handshake.base import Handshake, S
 from kvxfer.protocol.messages import (
@@ -46,14 +45,6 @@ class Admission(Struct, Generic[S], eq=False):
     """At a sender, by decode rank: our layers that no receiver has asked for, once one has."""
 
 
-class Outcome(NamedTuple):
-    """What is remembered of an id that has ended."""
-
-    error: TransferError | None = None
-    full_hit: Identity | None = None
-    """The receiver had every token already, and acknowledges the offers that come later."""
-
-
 class Machine(ABC, Generic[S]):
     """One endpoint's decisions. Call `set_time`, then any inputs, then `carry_out`."""
 
@@ -69,7 +60,7 @@ class Machine(ABC, Generic[S]):
         """A likely cause, for the message of a transfer that expires."""
         self._now = 0.0
         self._actions: deque[Action] = deque()
-        self._ended: OrderedDict[str, Outcome] = OrderedDict()
+        self._ended: OrderedDict[str, TransferError | None] = OrderedDict()
 
     def set_time(self, now: float) -> None:
         self._now = self.handshake.now = now
@@ -112,7 +103,7 @@ class Machine(ABC, Generic[S]):
         if admission:
             self.fail(transfer_id, error)
         elif transfer_id not in self._ended:
-            self._remember(transfer_id, Outcome(error))
+            self._remember(transfer_id, error)
 
     def refuse_new(self, error: TransferError) -> None:
         self.refusal = error
@@ -122,8 +113,8 @@ class Machine(ABC, Generic[S]):
 
     def failure(self, transfer_id: str) -> TransferError | None:
         """Why an id has failed, if it has and is still remembered."""
-        known = self.live.get(transfer_id) or self._ended.get(transfer_id)
-        return known.error if known else None
+        admission = self.live.get(transfer_id)
+        return admission.error if admission else self._ended.get(transfer_id)
 
     def describe(self, transfer_id: str) -> str:
         """A transfer's `state` in `status()`."""
@@ -249,8 +240,8 @@ class Machine(ABC, Generic[S]):
         self, transfer_id: str, timeout: float, peers: Sequence[Peer], error: TransferError | None
     ) -> S | None:
         """Admit a caller's transfer. Returns None if it has failed at once."""
-        ended = self._ended.pop(transfer_id, None)
-        error = error or (ended.error if ended else None)
+        earlier = self._ended.pop(transfer_id, None)
+        error = error or earlier
         if not (admission := self.live.get(transfer_id)):
             error = error or self._no_room()
             admission = self._admit(transfer_id, timeout)
@@ -264,8 +255,9 @@ class Machine(ABC, Generic[S]):
     def _heard_of(self, peer: PeerState, transfer_id: str, seconds: float) -> Admission[S] | None:
         """Admit an id that a peer names, or tell the peer why not."""
         admission, error = self.live.get(transfer_id), None
-        if ended := self._ended.get(transfer_id):
-            error = ended.error or TransferError("duplicate", f"the id {transfer_id!r} was used")
+        if transfer_id in self._ended:
+            used = TransferError("duplicate", f"the id {transfer_id!r} was used")
+            error = self._ended[transfer_id] or used
         if error := error or (admission.error if admission else self._no_room()):
             self._refuse(peer, transfer_id, error)
             return None
@@ -328,15 +320,12 @@ class Machine(ABC, Generic[S]):
         if isinstance(notice, notices.Failed):
             return self._failed(admission, notice.error, None)
         del self.live[state.id]
-        self._remember(state.id, self._outcome_of(admission))
+        self._remember(state.id, admission.error)
         if admission.called:
             self._actions.append(Complete(state, admission.error))
 
-    def _outcome_of(self, admission: Admission[S]) -> Outcome:
-        return Outcome(admission.error) if admission.error else _SUCCEEDED
-
-    def _remember(self, transfer_id: str, outcome: Outcome) -> None:
-        self._ended[transfer_id] = outcome
+    def _remember(self, transfer_id: str, error: TransferError | None) -> None:
+        self._ended[transfer_id] = error
         if len(self._ended) > limits.REMEMBERED:
             self._ended.popitem(last=False)
 
@@ -355,9 +344,6 @@ class Machine(ABC, Generic[S]):
 
     @abstractmethod
     def _waiting_for(self, admission: Admission[S]) -> str: ...
-
-
-_SUCCEEDED = Outcome()
 
 
 def own_error(cause: Exception) -> TransferError:

@@ -127,6 +127,8 @@ class Offer(Message):
     # For an unreserved write: its one layer, and its blocks at the receiver.
     layer: Count | None = None
     into: WireTables | None = None
+    # The sender takes a grant that skips every token, and answers it with the payload.
+    has_payload: bool = False
 
     def __post_init__(self) -> None:
         check_tag(self.tag)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from kvxfer.errors import TransferError
 from kvxfer.plan.layout_map import LayoutMap, coverage
 from kvxfer.protocol.actions import Complete, Offered
-from kvxfer.protocol.contents import Identity, mismatch
+from kvxfer.protocol.contents import Identity
 from kvxfer.protocol.handshake import notices
 from kvxfer.protocol.handshake.receiving import ReceiveHandshake
-from kvxfer.protocol.machine import Admission, Machine, Outcome
-from kvxfer.protocol.messages import Ack, Message, Offer, Renew, Stopped, Want
+from kvxfer.protocol.machine import Admission, Machine
+from kvxfer.protocol.messages import Message, Offer, Renew, Stopped, Want
 from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.protocol.requests import ExpectRequest
 from kvxfer.protocol.state import PeerState, Phase, ReceiveState
@@ -80,21 +80,9 @@ class ReceiveMachine(Machine[ReceiveState]):
             self._refuse(notice.peer, id, self.failure(id) or taken)
 
     def _on_unexpected(self, peer: PeerState, offer: Offer) -> None:
-        ended = self._ended.get(offer.id)
-        if ended and ended.full_hit:
-            if error := mismatch(offer, ended.full_hit):
-                self._refuse(peer, offer.id, error)
-            else:
-                self._send(peer, Ack(offer.id, 0, 0.0, 0.0))
-        elif self._heard_of(peer, offer.id, offer.seconds):
+        if self._heard_of(peer, offer.id, offer.seconds):
             return self._actions.append(Offered(peer, offer))
         self.handshake.abort(self.handshake.open(offer.id))
-
-    def _outcome_of(self, admission: Admission[ReceiveState]) -> Outcome:
-        request = admission.state.request
-        if not admission.error and request and request.skip >= request.num_tokens:
-            return Outcome(full_hit=admission.state.identity)
-        return super()._outcome_of(admission)
 
     def _has_all_peers(self, admission: Admission[ReceiveState]) -> bool:
         return admission.state.offered == self.handshake.everything
@@ -110,7 +98,8 @@ class ReceiveMachine(Machine[ReceiveState]):
         if state.offered == self.handshake.everything:
             parts = state.peers.values()
             late = [p.peer.address for p in parts if p.attempt and p.phase is not Phase.DONE]
-            return f"waiting for layers from {', '.join(late)}"
+            skips_all = state.request and state.request.skip == state.request.num_tokens
+            return f"waiting for {'the payload' if skips_all else 'layers'} from {', '.join(late)}"
         if silent := [peer.address for peer in state.peers if not peer.layout]:
             return f"as nobody answered at {', '.join(silent)}"
         layer = next(n for n in spec.held_layers if coverage(spec, (n,)) & ~state.offered)

@@ -230,7 +230,7 @@ BAD_CALLS = [
     lambda _, receiver: receiver.reject(7),
     lambda _, receiver: [receiver.expect(id, [1], 8) for id in ("b", "c")],
     lambda _, receiver: receiver.expect("b", [2], 8),
-    lambda _, receiver: [receiver.expect("hit", [2], 8, 8).wait(30) for _ in range(2)],
+    lambda _, receiver: [failure(receiver.expect("e", [2], 8, timeout=0.01)) for _ in range(2)],
     lambda sender, receiver: sender.ready(0, [receiver.expect("d", [3], 8)]),
     lambda sender, receiver: sender.send("e", receiver.address, [0], 8).ready(LAYERS),
     lambda sender, receiver: announce(*[sender.send("f", receiver.address, [0], 8)] * 2),

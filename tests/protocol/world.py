@@ -241,8 +241,7 @@ class Node:
         else:
             found = {place: self.pool[place] for place in call.cells()}
             assert found == dict.fromkeys(found, "stale") | moved, f"{request.id} has wrong data"
-            has_payload = request.has_payload and moved
-            assert payload == (request.id.encode() if has_payload else None)
+            assert payload == (request.id.encode() if request.has_payload else None)
         self.pool |= dict.fromkeys(call.cells(), "reused")
         for block in call.blocks:
             del self.owners[block]

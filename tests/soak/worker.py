@@ -166,7 +166,7 @@ class Worker:
     def _arrived(self, job, blocks, transfer):
         expected = content(job.id, len(blocks)).copy()
         expected[:, : job.skip] = expected[:, job.tokens :] = POISON
-        payload = job.id.encode() if job.has_payload and job.skip < job.tokens else None
+        payload = job.id.encode() if job.has_payload else None
         return transfer.payload == payload and (self._pool.read(blocks) == expected).all()
 
     def _after(self, seconds, action, *args):

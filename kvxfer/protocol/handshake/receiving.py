@@ -13,7 +13,15 @@ from kvxfer.protocol.handshake.base import Handshake
 from kvxfer.protocol.handshake.notices import Unexpected, Unmatched
 from kvxfer.protocol.messages import Ack, Confirm, Extend, Grant, Offer, Record
 from kvxfer.protocol.requests import ExpectRequest, Slot
-from kvxfer.protocol.state import Access, Attempt, PeerState, PeerTransfer, Phase, ReceiveState
+from kvxfer.protocol.state import (
+    Access,
+    Attempt,
+    ChannelState,
+    PeerState,
+    PeerTransfer,
+    Phase,
+    ReceiveState,
+)
 from kvxfer.util import checks
 
 _NO_SLOT = Slot(0, 0)
@@ -26,20 +34,15 @@ class ReceiveHandshake(Handshake[ReceiveState]):
 
     def post_receive(self, state: ReceiveState, request: ExpectRequest, gated: bool) -> None:
         """If `gated`, nothing is written until `gate_passed`."""
-        state.request, state.gated, state.posted_at = request, gated, self.now
+        state.request, state.posted_at = request, self.now
+        state.gated = gated and request.skip < request.num_tokens
         state.identity = identity = Identity(request.num_tokens, request.tag, request.contents)
         offered = [(part, part.attempt.offer) for part in state.peers.values() if part.attempt]
         for _, offer in offered:
             if error := mismatch(offer, identity):
                 return self._fail(state, error)
-        if request.skip < request.num_tokens:
-            for part, _ in offered:
-                self._advance(state, part)
-            return
-        state.filled = self.everything  # by the receiver's prefix cache
         for part, _ in offered:
-            self._act(Send(part.peer, Ack(state.id, 0, 0.0, 0.0)))
-        self._settle(state)
+            self._advance(state, part)
 
     def withdraw(self, state: ReceiveState) -> bool:
         """Take `post_receive` back, unless an offer has come."""
@@ -115,12 +118,14 @@ class ReceiveHandshake(Handshake[ReceiveState]):
         if not (request and attempt and (channel := part.peer.channels.get(attempt.offer.channel))):
             return
         offer, pulled = attempt.offer, channel.mode is Mode.PULL
+        attempt.skip, attempt.waited = request.skip, self.now - attempt.offered_at
+        if request.skip == request.num_tokens:
+            return self._skip_all(state, part, attempt, channel)
         slot = Slot(offer.slot or 0, offer.generation or 0) if pulled else _NO_SLOT
         if pulled and (not attempt.peer_tables or slot.number >= channel.peer_slots):
             return self._fail(state, TransferError("protocol", "the offer names no blocks to read"))
         if (channel, offer.epoch) in self._jobs:
             return self._fail(state, TransferError("protocol", "the offer's epoch is in use"))
-        attempt.skip, attempt.waited = request.skip, self.now - attempt.offered_at
         self._start_job(state, part, channel, slot, request.layer)
         if pulled:
             self._plan(channel, attempt, attempt.peer_tables, request.tables, offer.upto or 0)
@@ -131,6 +136,20 @@ class ReceiveHandshake(Handshake[ReceiveState]):
             if channel.mode is Mode.WRITE:
                 grant.blocks, part.access = tables_to_wire(request.tables), Access.BOTH
             self._act(Send(part.peer, grant))
+
+    def _skip_all(
+        self, state: ReceiveState, part: PeerTransfer, attempt: Attempt, channel: ChannelState
+    ) -> None:
+        """Our prefix cache has every token, so only a payload is left to wait for."""
+        offer, needs_grant = attempt.offer, channel.mode is not Mode.PULL or channel.checksum
+        # The first release does not say `has_payload`, but only that makes it confirm a plain pull.
+        awaited = offer.has_payload if needs_grant else offer.confirms
+        part.phase, part.channel = Phase.MOVED, channel
+        if attempt.confirm or not awaited:
+            self._acknowledge(state, part, attempt, 0, 0.0)
+            self._settle(state)
+        elif needs_grant:
+            self._act(Send(part.peer, Grant(state.id, offer.epoch, offer.tokens)))
 
     def _on_extend(
         self, state: ReceiveState, part: PeerTransfer, attempt: Attempt, extend: Extend
@@ -146,7 +165,9 @@ class ReceiveHandshake(Handshake[ReceiveState]):
             self._plan(channel, attempt, tables, state.request.tables, upto)
 
     def _moved(self, state: ReceiveState, part: PeerTransfer, attempt: Attempt) -> None:
-        channel, job, confirm, result = part.channel, attempt.job, attempt.confirm, state.result
+        channel, job, confirm = part.channel, attempt.job, attempt.confirm
+        if attempt.skip == attempt.offer.tokens:
+            return self._acknowledge(state, part, attempt, 0, 0.0)
         assert channel and job
         if not confirm and (
             attempt.offer.confirms or channel.checksum or channel.mode is not Mode.PULL
@@ -158,13 +179,18 @@ class ReceiveHandshake(Handshake[ReceiveState]):
                 index = next((i for i, a in enumerate(ours) if theirs[i : i + 1] != [a]), 0)
                 what = f"layer {attempt.layout.layers[index].number} of {state.id!r} differs"
                 return self._fail(state, TransferError("checksum", f"{what} from its source"))
-        part.phase = Phase.DONE
+        self._acknowledge(state, part, attempt, job.nbytes, job.wire_seconds)
+
+    def _acknowledge(
+        self, state: ReceiveState, part: PeerTransfer, attempt: Attempt, nbytes: int, wire: float
+    ) -> None:
+        part.phase, result = Phase.DONE, state.result
         state.filled |= attempt.covered
-        result.nbytes += job.nbytes
-        result.wire_seconds = max(result.wire_seconds, job.wire_seconds)
-        if result.payload is None and confirm:
-            result.payload = confirm.payload
-        self._act(Send(part.peer, Ack(state.id, job.nbytes, attempt.waited, job.wire_seconds)))
+        result.nbytes += nbytes
+        result.wire_seconds = max(result.wire_seconds, wire)
+        if result.payload is None and attempt.confirm:
+            result.payload = attempt.confirm.payload
+        self._act(Send(part.peer, Ack(state.id, nbytes, attempt.waited, wire)))
 
     def _rewind(self, part: PeerTransfer) -> None:
         part.phase = Phase.OFFERED  # only a new offer can name a channel that is open

@@ -78,6 +78,7 @@ class SendHandshake(Handshake[SendState]):
         epoch, tokens = next(self._epochs), request.num_tokens
         offer = Offer(state.id, epoch, channel.number, tokens, seconds, overlaps, confirms)
         offer.tag, offer.contents = request.tag, request.contents if layout.by_content else None
+        offer.has_payload = request.has_payload
         if request.into:
             offer.layer, offer.into = request.layer, tables_to_wire(request.into)
         if pulled:
@@ -98,8 +99,11 @@ class SendHandshake(Handshake[SendState]):
         if not (channel and channel.is_open and request and slot):
             return
         attempt.skip, count = grant.skip, request.num_tokens
-        if part.phase is not Phase.OFFERED or grant.skip >= count:
+        if part.phase is not Phase.OFFERED or grant.skip > count:
             raise ValueError("the grant is not called for")
+        if grant.skip == count:  # the receiver has every token, and wants only the payload
+            part.phase = Phase.MOVED
+            return self._moved(state, part, attempt)
         if channel.mode is Mode.WRITE:
             pool, blocks = attempt.layout.dst, grant.blocks or {}
             attempt.peer_tables = tables_from_wire(pool, blocks, count, grant.skip, count)

@@ -1,0 +1,24 @@
+"""What an embedded endpoint accepts reaches a daemon too."""
+
+import numpy as np
+import torch
+
+from tests.attached.services import failure, new_id, start_expect, start_send
+
+
+def test_scalars_and_a_full_hits_payload_pass_through_the_daemons(each_pair):
+    prefill, decode = each_pair.attach_both()
+    id, to, seconds = np.str_(new_id()), np.str_(decode.address), np.float32(60)
+    prefill.connect(to, seconds)
+    prefill.free(torch.tensor(prefill.allocate(np.int64(2), torch.tensor(0.5))))
+    options = {"timeout": seconds, "tag": torch.tensor(5)}
+    received, _ = start_expect(decode, id, np.int32(20), skip_tokens=torch.tensor(20), **options)
+    sent, _ = start_send(prefill, id, to, np.int32(20), has_payload=np.True_, **options)
+    sent.renew(torch.tensor(60.0))
+    sent.set_payload(np.bytes_(b"first token"))
+    sent.wait(seconds), received.wait(seconds)
+    assert (received.payload, received.nbytes) == (b"first token", 0)
+
+    received, _ = start_expect(decode, id := new_id(), 20, skip_tokens=20, tag=np.int64(1))
+    sent, _ = start_send(prefill, id, to, 20, tag=np.int64(2))
+    assert failure(sent).reason == failure(received).reason == "mismatch"

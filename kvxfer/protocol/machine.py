@@ -218,10 +218,11 @@ class Machine(ABC, Generic[S]):
         self.handshake.peer_changed(peer)
 
     def channel_not_built(self, peer: Peer, number: int, error: TransferError) -> None:
-        if fatal := peer.not_built(number, error):
-            self.last_refused_peer = f" (no channel with {peer.address}: {fatal})"
-            if self.profile.sending and not fatal.retryable:
-                self._actions.extendleft(self._last_words(peer, fatal))  # before the `Disconnect`
+        fatal = peer.not_built(number, error)
+        if not peer.channels:
+            self.last_refused_peer = f" (no channel with {peer.address}: {error})"
+        if fatal and self.profile.sending and not fatal.retryable:
+            self._actions.extendleft(self._last_words(peer, fatal))  # before the `Disconnect`
 
     def channel_closed(self, closed: CloseChannel) -> None:
         """Neither side reaches our pool through the channel any more."""

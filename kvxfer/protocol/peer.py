@@ -124,7 +124,8 @@ class Peer(PeerState):
         del self._building[number]
         if self._best and error.reason != "limit":  # one has worked, so a retry may find one again
             error = TransferError("link_lost", error.message)
-        if self.current if self._ours.sending else self.channels:
+        # Both sides find that no transport works. The sender hangs up, once it has named its ids.
+        if self.current if self._ours.sending else (self.channels or error.reason == "transport"):
             self._act(Send(self, Hangup(number, False, str(error))))  # its half may be built
             return None
         self._act(Disconnect(self, error))

@@ -21,7 +21,7 @@ from tests.endpoint.faults.support import (
     on,
     outcomes,
 )
-from tests.harness.endpoints import until
+from tests.harness.endpoints import Path, until
 
 LISTEN = "127.0.0.1:0"
 
@@ -140,3 +140,12 @@ def test_a_misfit_cannot_fail_what_other_peers_serve(cluster, pair):
         assert misfit.outcome(id) == "mismatch"
     assert receiver.outcome("b") == "mismatch"
     finish(sender, receiver, "a")
+
+
+@on("tcp")
+def test_with_no_transport_in_common_both_ends_say_so(cluster):
+    sender, receiver = cluster.sender(SPEC), cluster.receiver(SPEC, path=Path("shm"))
+    for id in "abc":
+        receiver.expect(id, DST, TOKENS, timeout=NEVER)
+        sender.send(id, receiver.address, SRC, TOKENS, timeout=NEVER)
+        assert outcomes(id, sender, receiver) == ("transport", "transport")

@@ -1,11 +1,13 @@
 """An endpoint's settings. Flags, variables, TOML keys and the engines' keys derive from them."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from kvxfer.util import checks
 from kvxfer.util.fields import Settings, path, setting
 
 TRANSPORTS = ("auto", "rdma", "cuda-ipc", "shm", "tcp")
@@ -81,7 +83,13 @@ class Network(Settings):
 
     def __post_init__(self) -> None:
         nics = self.nics.split(",") if isinstance(self.nics, str) else self.nics
-        object.__setattr__(self, "nics", tuple(nic.strip() for nic in nics if nic.strip()))
+        names = (checks.text("each of nics", nic).strip() for nic in checks.sequence("nics", nics))
+        object.__setattr__(self, "nics", tuple(filter(None, names)))
+        if self.advertise is not None:
+            checks.text("advertise", self.advertise)
+        if not isinstance(self.socket_dir, str | os.PathLike):
+            raise ValueError(f"socket_dir must be a path, not {self.socket_dir!r:.80}")
+        object.__setattr__(self, "socket_dir", os.fspath(self.socket_dir))
         super().__post_init__()
 
 

@@ -12,6 +12,7 @@ from kvxfer.endpoint.local import Options
 from kvxfer.endpoint.receiving import ReceivingEndpoint
 from kvxfer.endpoint.transfer import Offer
 from kvxfer.settings import Network
+from kvxfer.util import checks
 
 
 class Receiver(Receives[ReceivingEndpoint]):
@@ -46,6 +47,8 @@ class Receiver(Receives[ReceivingEndpoint]):
         copy_at_end: bool | None = False,
     ) -> None:
         secret = secret_from(secret, secret_file)
+        if on_offer is not None:
+            checks.function("on_offer", on_offer)
         options = Options(
             listen, transport, secret, insecure, checksum, network, registry, trace, copy_at_end
         )

@@ -73,12 +73,21 @@ class Options:
     keep_finished: bool = True
     """False if nobody will call `finished`."""
 
+    def __post_init__(self) -> None:
+        for name in ("insecure", "checksum", "trace", "copy_at_end"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checks.flag(name, value))
+        if self.registry is not None:
+            checks.instance("registry", self.registry, CollectorRegistry)
+
 
 class LocalEndpoint(Endpoint, Generic[M]):
     """What `SendingEndpoint` and `ReceivingEndpoint` share. Each calls `_start` last."""
 
     def __init__(self, cache: KVCache, options: Options, machine: type[M], sending: bool) -> None:
         checks.instance("cache", cache, KVCache)
+        if not (sending or cache.memory.writable):
+            raise ValueError("a pool of read-only arrays cannot receive")
         network = Network() if options.network is None else options.network
         checks.instance("network", network, Network)
         memory, keys = cache.memory, auth.load_keys(options.secret)

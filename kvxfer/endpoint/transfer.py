@@ -160,6 +160,7 @@ class Transfer:
         Callbacks run one at a time on a thread of the endpoint's, so a slow one delays the others.
         They may make any call, and an exception from one is logged.
         """
+        checks.function("callback", callback)
         if getattr(callback, "__module__", None) == awaiting.ASYNCIO_WAIT:
             self._awaited_by = self._awaited_by or {}
             self._awaited_by[callback] = hook = awaiting.on_this_loop(callback, self)

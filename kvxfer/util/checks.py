@@ -90,6 +90,11 @@ def instance(name: str, value: Any, kind: type) -> None:
         raise ValueError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
 
 
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise ValueError(f"{name} must be callable, not {value!r:.80}")
+
+
 def patience(value: Any) -> float:
     """A `timeout` of a wait. None is no limit, and one that has run out is 0."""
     if value is None:

@@ -53,7 +53,7 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is not None or field.default is not None:
-                _check(field, field.name, value)
+                object.__setattr__(self, field.name, _check(field, field.name, value))
 
 
 def parse(field: Field, source: str, value: Any) -> Any:
@@ -114,13 +114,18 @@ def nearest(text: str, options: Iterable[str], cutoff: float = 0.4) -> str:
     return f"; did you mean {by_key[close[0]]!r}?" if close else ""
 
 
-def _check(field: Field, name: str, value: Any) -> None:
+def _check(field: Field, name: str, value: Any) -> Any:
+    """Return the value as a built-in type."""
     kind, about = kind_of(field), field.metadata
     if about["choices"]:
-        checks.choice(name, value, about["choices"])
-    elif kind is int:
-        checks.integer(name, value, about["low"], about["high"])
-    elif kind is float:
+        return checks.choice(name, value, about["choices"])
+    if kind is int:
+        return checks.integer(name, value, about["low"], about["high"])
+    if kind is bool:
+        return checks.flag(name, value)
+    if kind is float:
+        value = checks.plain(value)
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         if not (is_number and about["low"] <= value < math.inf):
             raise ValueError(f"{name} must be a number from {about['low']} upwards, not {value!r}")
+    return value

@@ -1,12 +1,13 @@
 """Whatever a call accepts works, and anything else is a ValueError at the call."""
 
+import inspect
 from dataclasses import fields
 
 import numpy as np
 import pytest
 import torch
 
-from kvxfer import CacheGroup, CacheSpec, KVCache, Receiver, Sender
+from kvxfer import CacheGroup, CacheSpec, KVCache, Network, Receiver, Sender
 from kvxfer.cache.spec import spec_to_dict
 
 SPEC = {"num_layers": 2, "num_kv_heads": 2, "head_dim": 8, "block_size": 4, "dtype": "uint8"}
@@ -105,3 +106,34 @@ def test_tables_that_no_message_could_hold_are_refused_at_the_call():
             receiver.expect("a", blocks, 1 << 24)
         with pytest.raises(ValueError, match=words):
             sender.send("a", receiver.address, blocks, 1 << 24, upto=1)
+
+
+@SCALARS
+def test_settings_hold_only_built_in_types(scalar):
+    given = {"mtu": 1024, "tcp_streams": 2, "peer_timeout": 2.5, "relaxed_ordering": False}
+    assert repr(Network(**{name: scalar(n) for name, n in given.items()})) == repr(Network(**given))
+
+
+@pytest.mark.parametrize("wrong", [object(), 1.5j, np.ones(2), b"x", -1])
+def test_a_wrong_setting_or_option_is_a_value_error(wrong):
+    for field in fields(Network):
+        with pytest.raises(ValueError, match=field.name):
+            Network(**{field.name: wrong})
+    cache = KVCache.allocate(CacheSpec(**SPEC), 4)
+    for name in list(inspect.signature(Receiver).parameters):
+        with pytest.raises(ValueError):
+            Receiver(**{"cache": cache, name: wrong})
+    with Receiver(cache) as receiver, pytest.raises(ValueError, match="callback must be"):
+        receiver.expect("a", [0], 1).add_done_callback(wrong)
+
+
+def test_read_only_arrays_can_be_sent_but_not_received_into():
+    spec, shape = CacheSpec(**SPEC | {"num_layers": 1}, v_head_dim=0), (1, 4, 2, 8)
+    cache = KVCache.wrap(spec, [np.frombuffer(bytes(range(64)), np.uint8).reshape(shape)])
+    with pytest.raises(ValueError, match="read-only arrays cannot receive"):
+        Receiver(cache)
+    target = np.zeros(shape, np.uint8)
+    with Sender(cache) as sender, Receiver(KVCache.wrap(spec, [target])) as receiver:
+        sender.send("a", receiver.address, [0], 4).ready(0)
+        receiver.expect("a", [0], 4).wait(60)
+    assert target.tobytes() == bytes(range(64))

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from kvxfer.cli import app, options  # noqa: F401
+from kvxfer.integrations.fastdeploy import environment
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.util import variables
 from kvxfer.workload.settings import DecodeRunSettings
@@ -38,8 +39,9 @@ def as_a_new_process(monkeypatch):
     [
         variables.warn_of_unknown,
         lambda: Settings.parse({}),
+        lambda: environment.endpoint_options(0),
     ],
-    ids=["library", "vllm"],
+    ids=["library", "vllm", "fastdeploy"],
 )
 @pytest.mark.parametrize(
     ("name", "meant"),
@@ -74,3 +76,27 @@ def test_the_known_names_are_those_that_the_project_reads():
     for path in filter(os.path.isfile, (ROOT / "scripts").iterdir()):
         read |= set(re.findall(r"\$\{?(KVXFER_[A-Z_]+)", path.read_text()))
     assert read == variables.KNOWN
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("KVCACHE_GDRCOPY_FLUSH_ENABLE", "always flushes"),
+        ("KVCACHE_ERROR_FILE", "logging"),
+        ("KV_IS_DEBUG_ENABLED", "KVCACHE_DEBUG=1"),
+        ("KVCACHE_RDMA_NIC", "did you mean 'KVCACHE_RDMA_NICS'"),
+        ("KVXFER_GID_INDEX", "set KVCACHE_RDMA_GID_INDEX"),
+    ],
+)
+def test_fastdeploy_is_warned_of_a_variable_without_effect(monkeypatch, caplog, name, words):
+    monkeypatch.setenv(name, "1")
+    environment.endpoint_options(0)
+    (line,) = caplog.messages
+    assert line.startswith(name) and words in line
+
+
+def test_fastdeploys_verification_is_the_checksum(monkeypatch, caplog):
+    monkeypatch.setenv("KVCACHE_VERIFY_READ", "1")
+    assert environment.endpoint_options(0)["checksum"] and not caplog.messages
+    monkeypatch.setenv("KVXFER_CHECKSUM", "0")
+    assert not environment.endpoint_options(0)["checksum"]

@@ -64,7 +64,7 @@ class RDMACommunicator:
             self._endpoint: Endpoint = (
                 self._writer.endpoint
                 if self._writer
-                else open_decode(cache, listen=_address(environment.listen_host(), port), **options)
+                else open_decode(cache, listen=_listen_address(port), **options)
             )
         except ValueError as error:
             raise RuntimeError(str(error)) from None
@@ -130,6 +130,10 @@ class RDMACommunicator:
 
 def _address(host: object, port: object) -> str:
     return format_address(str(host).strip("[]"), port)  # type: ignore[arg-type]
+
+
+def _listen_address(port: str) -> str:
+    return _address(environment.listen_host(), environment.listen_port(port))
 
 
 def _close(endpoint: Endpoint) -> None:

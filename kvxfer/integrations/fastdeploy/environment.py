@@ -12,6 +12,7 @@ from kvxfer.settings import Network, TransferSettings
 from kvxfer.util import checks
 from kvxfer.util.fields import Field, Settings, parse, variable
 from kvxfer.util.fields import truth as truth
+from kvxfer.util.variables import given, warn_of_unknown, warn_once
 
 T = TypeVar("T")
 _SIOCGIFADDR = 0x8915
@@ -20,13 +21,22 @@ _ORIGINAL_NAMES = {
     "ib_timeout": "KVCACHE_IB_TIMEOUT",
     "relaxed_ordering": "KVCACHE_RELAX_ORDERING",
 }
+_LOGGING = "kvxfer logs through Python's `logging`, and KVCACHE_DEBUG=1 logs everything"
+_WITHOUT_EFFECT = {
+    "KVCACHE_GDRCOPY_FLUSH_ENABLE": "decode always flushes what a NIC has written to its GPU",
+    "KVCACHE_DEBUG_FILE": _LOGGING,
+    "KVCACHE_DEBUG_OUTPUT": _LOGGING,
+    "KVCACHE_ERROR_FILE": _LOGGING,
+    "KV_IS_DEBUG_ENABLED": _LOGGING,
+}
+_ALSO_READ = ("KVCACHE_DEBUG", "KVCACHE_RDMA_NICS", "KVCACHE_SOCKET_IFNAME", "KVCACHE_VERIFY_READ")
 # FastDeploy assigns the addresses, and the communicator has a timeout of its own.
 _LEFT_OUT = ("advertise", "data_port", "timeout")
 
 
 def read(name: str, parser: Callable[[str], T], default: T) -> T:
     """An empty variable counts as unset. Raises ValueError, naming it, for a bad one."""
-    text = os.environ.get(name, "").strip()
+    text = given(name).strip()
     try:
         return parser(text) if text else default
     except ValueError as error:
@@ -38,8 +48,10 @@ def seconds(text: str) -> float:
 
 
 def endpoint_options(gpu_idx: int) -> dict[str, Any]:
-    """The keyword arguments that both endpoints take."""
-    return TransferSettings(**_given(TransferSettings)).options_with(network(gpu_idx))
+    """The keyword arguments that both endpoints take. Warns of variables that have no effect."""
+    _warn_of_ignored()
+    defaults: dict[str, Any] = {"checksum": read("KVCACHE_VERIFY_READ", truth, False)}
+    return TransferSettings(**defaults | _given(TransferSettings)).options_with(network(gpu_idx))
 
 
 def network(gpu_idx: int) -> Network:
@@ -54,10 +66,27 @@ def listen_host() -> str:
     return named or read("KVCACHE_SOCKET_IFNAME", _address_of, "127.0.0.1")
 
 
+def listen_port(port: str) -> str:
+    """As in the original, the variable moves decode's port, and not the one that prefill dials."""
+    return read(
+        "SET_RDMA_DEST_PORT", lambda text: str(checks.integer("it", int(text), 1, 65535)), port
+    )
+
+
 def variables(group: type[Settings]) -> dict[str, Field]:
     """A group's settings, by the names of their variables."""
     taken = (field for field in fields(group) if field.name not in _LEFT_OUT)
     return {_ORIGINAL_NAMES.get(field.name, variable(field)): field for field in taken}
+
+
+def _warn_of_ignored() -> None:
+    warn_of_unknown()
+    warn_of_unknown("KVCACHE", {*_ORIGINAL_NAMES.values(), *_ALSO_READ, *_WITHOUT_EFFECT})
+    taken = variables(Network)
+    instead = {variable(taken[name]): f"set {name}" for name in _ORIGINAL_NAMES.values()}
+    for name, why in (_WITHOUT_EFFECT | instead).items():
+        if given(name):
+            warn_once(name, f"has no effect: {why}")
 
 
 def _given(group: type[Settings]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import kvxfer
 from kvxfer.gpu.driver import call, on_device
 from kvxfer.integrations.fastdeploy import environment
 from kvxfer.integrations.fastdeploy.pointers import find_gpu
+from tests.daemon.processes import free_port
 from tests.integrations.fastdeploy.nodes import HOST, Pool, apply, load_module
 
 POOL = Pool((64, 64, 8, 8))
@@ -195,6 +196,12 @@ def test_the_secrets_must_match(local, make, monkeypatch, tmp_path):
     prefill = make()
     assert prefill.connect(HOST, decode.at) == 0
     assert prefill.write_cache(HOST, decode.at, [0], [0], 0) == 0
+
+
+def test_a_variable_moves_decodes_port_and_not_the_one_that_prefill_dials(local, make, monkeypatch):
+    decode = local.start("decode", POOL, port="1", SET_RDMA_DEST_PORT=(moved := str(free_port())))
+    monkeypatch.setenv("SET_RDMA_DEST_PORT", "1")
+    assert decode.at == moved and make().connect(HOST, moved) == 0
 
 
 def test_connect_gives_up_on_a_port_that_never_answers(make, monkeypatch, caplog):

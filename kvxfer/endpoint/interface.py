@@ -17,6 +17,7 @@ from kvxfer.endpoint.transfer import Offer, Transfer
 from kvxfer.errors import TransferError
 from kvxfer.plan.tables import Blocks
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
+from kvxfer.util import variables
 from kvxfer.util.latch import Hook, Latch
 
 R = TypeVar("R", SendRequest, ExpectRequest)
@@ -40,6 +41,7 @@ class Endpoint(ABC):
     def __init__(
         self, pool: Placement, sending: bool, address: str | None = None, keep_finished: bool = True
     ) -> None:
+        variables.warn_of_unknown()
         self.pool, self.sending = pool, sending
         self.address = address
         """Where peers reach it; None if it does not listen."""

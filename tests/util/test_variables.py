@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from kvxfer import CacheSpec, KVCache, Sender
 from kvxfer.cli import app, options  # noqa: F401
 from kvxfer.integrations.fastdeploy import environment
 from kvxfer.integrations.vllm.settings import Settings
@@ -37,7 +38,7 @@ def as_a_new_process(monkeypatch):
 @pytest.mark.parametrize(
     "start",
     [
-        variables.warn_of_unknown,
+        lambda: Sender(KVCache.allocate(CacheSpec(1, 1, 8, 4, "uint8"), 1)).close(),
         lambda: Settings.parse({}),
         lambda: environment.endpoint_options(0),
     ],
@@ -50,7 +51,7 @@ def as_a_new_process(monkeypatch):
 def test_a_misspelt_name_warns_once_without_its_value(monkeypatch, caplog, start, name, meant):
     monkeypatch.setenv(name, "private")
     start(), start()
-    (line,) = caplog.messages
+    (line,) = [each for each in caplog.messages if name in each]
     assert line.startswith(name) and f"did you mean 'KVXFER_{meant}'" in line
     assert "private" not in line
 

@@ -1,6 +1,5 @@
 """Prefill's bootstrap server, which tells routers and decode what engines and workers it has."""
 
-import hashlib
 import hmac
 import http.client
 import json
@@ -16,6 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from kvxfer.control.address import family_of, format_address
+from kvxfer.control.auth import Key
 from kvxfer.errors import SetupError, printable
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,14 @@ def engine_id(dp_rank: int) -> str:
 class Bootstrap(socketserver.ThreadingTCPServer):
     """Serves `GET /query`, and `POST /register` to the other data-parallel ranks.
 
-    `key` is what the ranks share, and others lack.
+    `key` is what the ranks share, and others lack. With `secrets`, a rank needs one of those too.
     """
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CLIENTS
 
-    def __init__(self, host: str, port: int, key: str) -> None:
-        self.key = key
+    def __init__(self, host: str, port: int, key: str, secrets: Sequence[Key] = ()) -> None:
+        self.key, self.secrets = key, secrets
         self.engines: dict[str, Any] = {}
         self._clients: set[Any] = set()
         self.address_family = family_of(host)
@@ -89,8 +89,9 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path != "/register" or not length.isdecimal() or int(length) > MAX_BODY:
             return self._answer(HTTPStatus.BAD_REQUEST)
         body = self.rfile.read(int(length))
-        given = self.headers.get("Authorization", "").encode()
-        if not hmac.compare_digest(given, _sign(self.server.key, body).encode()):
+        given = self.headers.get("Authorization", "").encode().split()
+        ours = _signatures(self.server.key, self.server.secrets, body)
+        if not any(hmac.compare_digest(each, our.encode()) for each in given for our in ours):
             return self._answer(HTTPStatus.FORBIDDEN)
         self.server.add(*json.loads(body))
         self._answer(HTTPStatus.OK, {})
@@ -108,14 +109,21 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def register(
-    host: str, port: int, key: str, dp_rank: int, workers: Sequence[str], timeout: float = 600
+    host: str,
+    port: int,
+    key: str,
+    dp_rank: int,
+    workers: Sequence[str],
+    timeout: float = 600,
+    secrets: Sequence[Key] = (),
 ) -> None:
     """Add a data-parallel rank to rank 0's server, which may still be starting."""
     body = json.dumps([dp_rank, list(workers)]).encode()
     deadline = time.monotonic() + timeout
     while True:
         try:
-            _request(host, port, "POST", "/register", body, {"Authorization": _sign(key, body)})
+            signed = " ".join(["HMAC", *_signatures(key, secrets, body)])
+            _request(host, port, "POST", "/register", body, {"Authorization": signed})
             return
         except (OSError, ValueError) as error:
             if isinstance(error, ValueError) or time.monotonic() > deadline:
@@ -167,5 +175,7 @@ def _cut(sock: socket.socket) -> None:
         sock.shutdown(socket.SHUT_RDWR)
 
 
-def _sign(key: str, body: bytes) -> str:
-    return "HMAC " + hmac.new(key.encode(), body, hashlib.sha256).hexdigest()
+def _signatures(key: str, secrets: Sequence[Key], body: bytes) -> list[str]:
+    """One for each secret, as two ranks may share only one during a rotation."""
+    digest = hmac.digest(key.encode(), body, "sha256")
+    return [each.proof(b"register", digest).hex() for each in secrets] or [digest.hex()]

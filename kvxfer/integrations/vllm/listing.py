@@ -21,14 +21,14 @@ class Listing:
         """Called at start, and again after sleep."""
         settings, parallel, rank = self._settings, self._config.parallel_config, self._dp_rank()
         # The ranks of one server share vLLM's random engine id, but for its suffix.
-        key = re.sub(r"(_dp\d+)+$", "", self._config.kv_transfer_config.engine_id) + settings.secret
+        key = re.sub(r"(_dp\d+)+$", "", self._config.kv_transfer_config.engine_id)
         host, port, advertised = (
             settings.host,
             settings.bootstrap_port,
             parse_address(workers[0])[0],
         )
         if rank == 0:
-            self._server = self._server or bootstrap.Bootstrap(host, port, key)
+            self._server = self._server or bootstrap.Bootstrap(host, port, key, settings.keys)
             self._server.add(0, workers)
         else:
             if is_wildcard(host) and parallel.local_engines_only:
@@ -37,7 +37,7 @@ class Listing:
                 host = parallel.data_parallel_master_ip
                 if parallel.data_parallel_rank_local != rank:  # rank 0 is on another host
                     advertised = host
-            bootstrap.register(host, port, key, rank, workers)
+            bootstrap.register(host, port, key, rank, workers, secrets=settings.keys)
         self.prefill = Prefill(advertised, port, bootstrap.engine_id(rank))
 
     def close(self) -> None:

@@ -2,13 +2,13 @@
 
 import fnmatch
 import ipaddress
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from kvxfer.control import auth
 from kvxfer.control.address import is_loopback
 from kvxfer.settings import Network, TransferSettings
 from kvxfer.util import checks, variables
@@ -58,11 +58,9 @@ class Settings(TransferSettings):
             raise ValueError(f"prefill_hosts must list names, addresses or networks, not {hosts!r}")
 
     @cached_property
-    def secret(self) -> str:
-        """The text of the secrets, or "" if there is none."""
-        if self.secret_file:
-            return Path(self.secret_file).read_text().strip()
-        return os.environ.get("KVXFER_SECRET", "").strip()
+    def keys(self) -> Sequence[auth.Key]:
+        """The keys of the secrets, which follow their file."""
+        return auth.load_keys(Path(self.secret_file) if self.secret_file else None)
 
     @property
     def common(self) -> dict[str, Any]:
@@ -72,7 +70,7 @@ class Settings(TransferSettings):
     def may_dial(self, host: str) -> bool:
         """Whether decode may connect to a host that a request names. No name is resolved."""
         if self.prefill_hosts is None:
-            return is_loopback(host) or bool(self.secret)
+            return is_loopback(host) or bool(self.secret_file or self.keys)
         try:
             address = ipaddress.ip_address(host)
         except ValueError:

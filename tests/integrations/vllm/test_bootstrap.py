@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from kvxfer import SetupError
+from kvxfer.control import auth
 from kvxfer.integrations.vllm import bootstrap, directory
 from kvxfer.integrations.vllm.directory import Directory
 from kvxfer.integrations.vllm.settings import Settings
@@ -37,6 +38,23 @@ def test_a_stranger_cannot_register(server):
     with pytest.raises(SetupError, match="403"):
         bootstrap.register(HOST, server.port, "another key", 0, [f"{HOST}:3"])
     assert find(server.port) == [f"{HOST}:1", f"{HOST}:2"]
+
+
+def test_a_rank_registers_with_any_secret_that_rank_0s_file_has_now(tmp_path):
+    def register(*secrets):
+        bootstrap.register(HOST, port, "key", 1, [f"{HOST}:3"], secrets=auth.load_keys(secrets))
+
+    old, new, file = "0d" * 16, "5e" * 16, tmp_path / "secret"
+    file.write_text(old)
+    with closing(bootstrap.Bootstrap(HOST, 0, "key", Settings(secret_file=file).keys)) as server:
+        port = server.server_address[1]
+        register(new, old)
+        file.write_text(f"# rotated\n{new}")
+        auth.reread_files()
+        register(new)
+        for secrets in [old], []:
+            with pytest.raises(SetupError, match="403"):
+                register(*secrets)
 
 
 def test_a_port_in_use_is_a_clear_error(server):

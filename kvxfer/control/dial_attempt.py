@@ -74,7 +74,7 @@ class DialAttempt:
             self.zmq.send(codec.encode(Bye("closed", "the dialer gave this attempt up")))
         self.zmq.close(linger=tell)
 
-    def _on_event(self, event: int) -> None:
+    def _on_event(self, event: int, _: int) -> None:
         if event in (zmq.EVENT_CONNECTED, zmq.EVENT_HANDSHAKE_SUCCEEDED):
             self._hello_left = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             return

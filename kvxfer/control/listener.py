@@ -1,6 +1,8 @@
 """The listening side of connections."""
 
+import socket as sockets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import zmq
 
@@ -32,6 +34,8 @@ class Listener:
         self._admit = admit
         self._on_refusal = on_refusal
         self._connections: dict[bytes, Connection] = {}  # by ZMQ's name for the connection
+        self._hosts: dict[int, str | None] = {}  # by descriptor
+        self._last_event = 0
         self._zap: ZmqSocket | None = None
         self._zmq = ZmqSocket(reactor, zmq.ROUTER, self._read)
         socket = self._zmq.socket
@@ -75,10 +79,16 @@ class Listener:
             address = _host(request[3].decode(errors="replace"))
             self._on_refusal(address, TransferError("auth", "its secret is not ours"))
 
-    def _on_event(self, event: int) -> None:
-        if event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
-            why = "it has no secret" if self._keys else "it has a secret while we have none"
-            self._on_refusal("a stranger", TransferError("auth", f"{why}, or is not kvxfer"))
+    def _on_event(self, event: int, fd: int) -> None:
+        """ZMQ names no peer for a failed handshake, but next reports its descriptor's end."""
+        if event == zmq.EVENT_ACCEPTED:
+            self._hosts[fd] = _peer_host(fd, self.port_number)
+        elif event == zmq.EVENT_DISCONNECTED:
+            host = self._hosts.pop(fd, None) or "a peer that left before its address was read"
+            if self._last_event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
+                why = "it has no secret" if self._keys else "it has a secret while we have none"
+                self._on_refusal(host, TransferError("auth", f"{why}, or is not kvxfer"))
+        self._last_event = event
 
     def _read(self) -> None:
         socket = self._zmq.socket
@@ -135,6 +145,20 @@ class Listener:
 
     def _refuse(self, name: bytes, error: TransferError) -> None:
         self._zmq.send(codec.encode(Bye.of(error)), name)
+
+
+def _peer_host(fd: int, port: int) -> str | None:
+    """None if ZMQ has closed the connection meanwhile. The descriptor is only borrowed."""
+    with suppress(OSError):
+        # Declared non-blocking, or a default timeout would change the descriptor's flags.
+        kind = sockets.SOCK_STREAM | sockets.SOCK_NONBLOCK
+        borrowed = sockets.socket(sockets.AF_INET6, kind, 0, fd)
+        try:
+            if borrowed.getsockname()[1:2] == (port,):
+                return _host(borrowed.getpeername()[0])
+        finally:
+            borrowed.detach()
+    return None
 
 
 def _host(address: object) -> str:

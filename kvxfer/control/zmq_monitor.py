@@ -32,7 +32,7 @@ _numbers = itertools.count()
 
 
 class Monitor:
-    """Passes each event to `on_event`. Used on the control thread.
+    """Passes each event, with its descriptor or error code, to `on_event`, on the control thread.
 
     With no descriptor left, ZMQ's I/O thread tries to accept in a tight loop, and has no setting
     against that. But it reports each failure here, and waits while our queue is full. So a
@@ -40,7 +40,7 @@ class Monitor:
     """
 
     def __init__(
-        self, reactor: Reactor, watched: zmq.Socket[bytes], on_event: Callable[[int], None]
+        self, reactor: Reactor, watched: zmq.Socket[bytes], on_event: Callable[[int, int], None]
     ) -> None:
         self._reactor, self._watched, self._on_event = reactor, watched, on_event
         self._bounded = watched.get(zmq.TYPE) == zmq.ROUTER
@@ -97,7 +97,7 @@ class Monitor:
                 forks.close_in_children(value)
             elif event == zmq.EVENT_DISCONNECTED:
                 forks.forget(value)
-            self._on_event(event)
+            self._on_event(event, value)
         else:
             self._reactor.soon(self._read)
         if failure:

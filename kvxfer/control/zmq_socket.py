@@ -38,7 +38,7 @@ class ZmqSocket:
         self.socket.set(zmq.SNDHWM, MAX_QUEUED_MESSAGES)
         self._fd: Any = self.socket.get(zmq.FD)
 
-    def monitor(self, on_event: Callable[[int], None]) -> None:
+    def monitor(self, on_event: Callable[[int, int], None]) -> None:
         self._monitor = Monitor(self._reactor, self.socket, on_event)
 
     def watch(self) -> None:

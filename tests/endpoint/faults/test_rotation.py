@@ -1,7 +1,11 @@
 """Rotating the secret of endpoints that keep running."""
 
+import gc
 import signal
+import socket
 
+from kvxfer.control.address import parse_address
+from kvxfer.control.listener import Listener
 from tests.daemon.processes import GEOMETRY, Daemon, error_of, run
 from tests.endpoint.faults.support import SPEC, capture_log, log_text, move, on
 from tests.endpoint.faults.test_security import NEW, OLD, refusal
@@ -29,6 +33,23 @@ def test_no_transfer_fails_whichever_end_sees_each_step_first(cluster, tmp_path)
     other_sender.start("Sender", SPEC, 32, cluster.path, secret=OLD)
     assert refusal(other_sender, receiver.address).reason == "auth"
     assert "refused 127.0.0.1: auth" in receiver.run(log_text)
+
+
+def knows_a_host(end):
+    return any(any(each._hosts.values()) for each in gc.get_objects() if type(each) is Listener)
+
+
+@on("tcp")
+def test_a_peer_without_a_secret_is_logged_with_its_address(cluster):
+    receiver = cluster.receiver(SPEC, secret=OLD)
+    receiver.run(capture_log)
+    with socket.create_connection(parse_address(receiver.address), 30, ("127.0.0.2", 0)) as peer:
+        until(lambda: receiver.run(knows_a_host))
+        peer.sendall(
+            b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0")
+        )  # ZMTP's greeting
+        until(lambda: "refused 127.0.0.2: auth: it has no secret" in receiver.run(log_text))
+    assert receiver.metric("kvxfer_refused_peers_total", reason="auth") == 1
 
 
 def test_sighup_has_a_daemon_read_its_secret_again(tmp_path):

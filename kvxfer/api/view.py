@@ -3,8 +3,7 @@
 import atexit
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -29,10 +28,10 @@ class View(Generic[E]):
         self.address = endpoint.address
         """Where peers reach this endpoint, as "host:port". It is None if it does not listen."""
         self._endpoint = endpoint
-        self._at_exit = partial(_close, weakref.ref(self))  # a subclass may have more to close
-        atexit.register(self._at_exit)
+        if type(self).close is not View.close:  # a subclass has more to close, so it is kept
+            atexit.register(self.close)
         user = self if in_use_with is None else in_use_with
-        self._if_dropped = weakref.finalize(user, _dropped, weakref.ref(endpoint), self._at_exit)
+        self._if_dropped = weakref.finalize(user, _dropped, weakref.ref(endpoint))
         self._if_dropped.atexit = False
 
     @property
@@ -91,7 +90,7 @@ class View(Generic[E]):
         """
         self._endpoint.close()
         self._if_dropped.detach()
-        atexit.unregister(self._at_exit)
+        atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -223,12 +222,6 @@ def secret_from(secret: Secret, secret_file: str | os.PathLike[str] | None) -> S
     return Path(secret_file).expanduser()
 
 
-def _close(view: weakref.ref[View[Any]]) -> None:
-    if found := view():
-        found.close()
-
-
-def _dropped(endpoint: weakref.ref[Endpoint], at_exit: Callable[[], None]) -> None:
-    atexit.unregister(at_exit)
+def _dropped(endpoint: weakref.ref[Endpoint]) -> None:
     if found := endpoint():  # its threads hold it for as long as it is open
         found.dropped()

@@ -322,7 +322,7 @@ class AttachedEndpoint(Endpoint):
                 self.garbled(RuntimeError(event.text))
 
     def _on_reply(self, reply: messages.Reply) -> None:
-        awaited = self._rpc.resolve(reply.call, reply.result, reply.error)
+        awaited = self._rpc.resolve(reply.call, copy(reply.result), reply.error)
         if reply.result and reply.to == "slots":
             self.progress.add(range(*reply.result))
         elif reply.result and reply.to == "allocate" and awaited:

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 
 from kvxfer.util import descriptors, forks
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 PAUSE_SECONDS = 0.1
 _WARNING_SECONDS = 60
 

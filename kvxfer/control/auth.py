@@ -10,16 +10,17 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import zmq
 from zmq.utils import z85
 
+from kvxfer.util.logs import Shielded
+
 Secret = str | bytes | Path | Sequence[str | bytes] | None
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 MIN_SECRET_BYTES = 16
 SETTLE_SECONDS = 1.0
 """A secret file that has changed since this long ago may be half written."""
@@ -162,8 +163,7 @@ class _Watcher:
     def _run(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
-            with suppress(Exception):  # from the program's logging
-                self.read_all()
+            self.read_all()
             with self._lock:
                 if not self._files:
                     self._thread = None

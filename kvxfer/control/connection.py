@@ -13,8 +13,9 @@ from kvxfer.protocol import codec
 from kvxfer.protocol.machine import own_error
 from kvxfer.protocol.messages import Bye, Hello, Message, Ping, peer_error
 from kvxfer.util.limits import MAX_QUEUED_MESSAGES
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 HEARTBEAT_SECONDS = 0.25
 _STALL_SECONDS = 1.0  # after a pause of our own, what the peer said meanwhile is read first
 

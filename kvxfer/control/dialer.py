@@ -18,8 +18,9 @@ from kvxfer.control.redial import REDIAL_SECONDS, retry_pause
 from kvxfer.errors import TransferError
 from kvxfer.protocol.messages import Hello
 from kvxfer.util import descriptors
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 _HEAD_START_SECONDS = 0.25  # of each address over the next
 
 

@@ -14,8 +14,9 @@ from kvxfer.protocol.peer import Peer
 from kvxfer.protocol.state import ChannelState
 from kvxfer.transport.base import Channel
 from kvxfer.transport.progress_table import ProgressTable
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 
 
 @dataclass(slots=True)

@@ -19,8 +19,9 @@ from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.protocol.state import PeerState
 from kvxfer.transport.base import Channel, Unusable
 from kvxfer.transport.negotiation import Negotiation, Transports
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer")
+log = Shielded(logging.getLogger("kvxfer"))
 
 _SETUP_SECONDS = 120
 _UNCHECKED = (

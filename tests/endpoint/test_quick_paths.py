@@ -51,7 +51,7 @@ def test_polling_ends_deliver_and_go_back_to_sleep(transport):
 def poll_and_keep_the_gil(end, how, polling):
     """Returns the thread that ended the transfer."""
     transfer, ended_on = end.transfers["a"], []
-    transfer.add_done_callback(lambda _: ended_on.append(threading.current_thread().name))
+    transfer._completion.add(lambda: ended_on.append(threading.current_thread().name))
     deadline = time.monotonic() + PATIENCE / 2
     with polling.open("r+b") as file, mmap.mmap(file.fileno(), 1) as flag:
         sys.setswitchinterval(PATIENCE)  # no other thread runs, unless this one lets it
@@ -63,7 +63,6 @@ def poll_and_keep_the_gil(end, how, polling):
 
 @pytest.mark.parametrize("how", ["done", "finished"])
 def test_a_caller_that_polls_lets_the_control_thread_end_the_transfer(tmp_path, how):
-    """The caller's own thread must not do it, as a signal could interrupt that."""
     (polling := tmp_path / "polling").write_bytes(b"\0")
     with Cluster(Path("shm")) as cluster, ThreadPoolExecutor() as threads:
         patient = {"network": Network(peer_timeout=PATIENCE)}

@@ -20,8 +20,9 @@ from kvxfer.transport.rdma.ports import MAX_NICS, Port, choose_ports
 from kvxfer.transport.rdma.probe import Candidate, probe
 from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
+from kvxfer.util.logs import Shielded
 
-log = logging.getLogger("kvxfer.rdma")
+log = Shielded(logging.getLogger("kvxfer.rdma"))
 GPU_MEMORY = "GPU memory: "
 """In a channel's `why`, a value of `Network.gpu_memory` follows this."""
 

@@ -1,6 +1,7 @@
 """Checksums compare the source with what lies in the destination, where each lives."""
 
 import dataclasses
+from unittest import mock
 
 from kvxfer import KVCache
 from kvxfer.protocol.state import Phase
@@ -19,12 +20,13 @@ from tests.harness.endpoints import until
 
 
 def overlap_k_and_v(end, layer, transport):
-    """An engine's mistake that no check on the wire could see."""
+    """A fault that no check on the wire could see. kvxfer would refuse such a pool."""
     memory = end.cache.memory
     views = memory.placement.views | {(layer, "v"): memory.placement.views[layer, "k"]}
     placement = dataclasses.replace(memory.placement, views=views)
     cache = KVCache(dataclasses.replace(memory, placement=placement))
-    return reopen(end, cache, transport=transport)
+    with mock.patch("kvxfer.cache.overlap._overlap", return_value=False):
+        return reopen(end, cache, transport=transport)
 
 
 def test_a_destination_that_differs_fails_both_ends_and_names_the_layer(cluster):

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +10,10 @@ from typing import Any
 
 
 class Shielded(logging.LoggerAdapter[logging.Logger]):
-    """An exception from a record factory, a filter or a handler goes to stderr, and no further."""
+    """An exception from a record factory, a filter or a handler goes to stderr, and no further.
+
+    Only Ctrl-C passes.
+    """
 
     def log(  # type: ignore[override]
         self,
@@ -29,7 +33,10 @@ class Shielded(logging.LoggerAdapter[logging.Logger]):
             record = logger.makeRecord(logger.name, level, file, line, msg, args, raised, function)
             vars(record).update(extra or {})  # `makeRecord` refuses what the factory has set
             logger.handle(record)
-        except BaseException:
+        except BaseException as failure:
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if on_main_thread and isinstance(failure, KeyboardInterrupt):
+                raise
             with suppress(Exception):
                 if logging.raiseExceptions:
                     traceback.print_exc()

@@ -71,7 +71,7 @@ class Page:
                 shared.setdefault(first, []).append(f"[`{name}`](#{anchor(first + name)})")
         if attributes:
             self.paragraphs += ["Attributes:", "\n".join(attributes)]
-        if "__enter__" in item.all_members:
+        if {"__enter__", "close"} <= item.all_members.keys():
             self.paragraphs.append("As a context manager, it calls `close` on leaving.")
         for first, links in shared.items():
             self.paragraphs.append(fill(f"These are the same as `{first}`'s: {', '.join(links)}."))
@@ -81,7 +81,7 @@ class Page:
     def _signature(self, name, call, *, returns):
         parts, starred = [], False
         for parameter in call.parameters:
-            if parameter.name in ("self", "cls"):
+            if parameter.name in ("self", "cls", "unnamed"):  # by position, with a warning
                 continue
             if parameter.kind is griffe.ParameterKind.keyword_only and not starred:
                 parts.append("*")

@@ -51,8 +51,10 @@ class Engine:
 
 def prefill(address):
     engine, blocks = Engine(block_size=16), [9, 2, 30, 4]
-    with kvxfer.Sender(engine.cache) as sender:
-        transfer = sender.send("request-1", address, blocks, len(PROMPT), has_payload=True)
+    with (
+        kvxfer.Sender(engine.cache) as sender,
+        sender.send("request-1", address, blocks, len(PROMPT), has_payload=True) as transfer,
+    ):
         first = engine.step(PROMPT, 0, blocks, after_store=transfer.ready)
         transfer.set_payload(str(first).encode())
         transfer.wait()
@@ -60,8 +62,10 @@ def prefill(address):
 
 def decode():
     engine, blocks = Engine(block_size=32), [41, 7]
-    with kvxfer.Receiver(engine.cache, listen="127.0.0.1:0") as receiver:
-        transfer = receiver.expect("request-1", blocks, len(PROMPT), timeout=120)
+    with (
+        kvxfer.Receiver(engine.cache, listen="127.0.0.1:0") as receiver,
+        receiver.expect("request-1", blocks, len(PROMPT), timeout=120) as transfer,
+    ):
         spawn = multiprocessing.get_context("spawn")
         spawn.Process(target=prefill, args=(receiver.address,)).start()
         transfer.wait()

@@ -23,6 +23,9 @@ _STALL_SECONDS = 1.0  # after a pause of our own, what the peer said meanwhile i
 class Handler:
     """What uses a connection. Each call is made under the reactor's lock, on the control thread."""
 
+    def held_up(self, why: str) -> None:
+        """An attempt to dial has failed, and another will follow."""
+
     def greeted(self, hello: Hello) -> None:
         """Check the peer's hello. Raise TransferError to refuse it."""
 

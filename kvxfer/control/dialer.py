@@ -158,6 +158,8 @@ class Dialer:
 
     def _set_back(self, why: str, level: int = logging.INFO) -> None:
         address = self._connection.address
+        with self._reactor:
+            self._connection.handler.held_up(why)
         if why not in self._logged:
             self._logged.add(why)
             log.log(level, "dialing %s: %s; trying again", address, why, extra={"peer": address})

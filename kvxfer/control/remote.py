@@ -82,7 +82,7 @@ class RemoteEndpoint(Handler):
         self._reactor = Reactor(lambda error: self.lost(TransferError("internal", repr(error))))
         self._rpc = RpcClient(self._reactor)
         self._manager = ConnectionManager(self._reactor, keys, peer_timeout, hello)
-        self._closed = False
+        self._closed, self._setback = False, ""
 
         def dial(number: int) -> None:  # the peer's hello is the reply
             self._connection, self._greeting = self._manager.dial(address), number
@@ -91,8 +91,10 @@ class RemoteEndpoint(Handler):
 
         try:
             pool = self._rpc.call(dial, timeout, f"nobody answered at {address} in {timeout:g} s")
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, TransferError) and error.reason == "expired":
+                raise TransferError("expired", error.message + self._setback) from None
             raise
         self.spec, self.num_blocks = pool.spec, pool.num_blocks
         self.device = "cuda" if pool.on_gpu else "cpu"
@@ -120,6 +122,9 @@ class RemoteEndpoint(Handler):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def held_up(self, why: str) -> None:
+        self._setback = f" ({why})"
 
     def greeted(self, hello: messages.Hello) -> None:
         self._rpc.resolve(self._greeting, read_pool(hello))

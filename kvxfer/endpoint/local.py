@@ -199,7 +199,8 @@ class LocalEndpoint(Endpoint, Generic[M]):
                 if peer.layout:
                     peer.propose_channel()
             if time.monotonic() > deadline:
-                raise TransferError("expired", f"nobody answered at {address} in {timeout:g} s")
+                late = f"nobody answered at {address} in {timeout:g} s{peer.setback}"
+                raise TransferError("expired", late)
             time.sleep(0.002)
 
     def dialed(self, address: str) -> Peer | None:

@@ -80,12 +80,15 @@ class PeerConnection(Handler):
         self._building: set[asyncio.Task[None]] = set()
         self._closing: set[asyncio.Task[None]] = set()
 
+    def held_up(self, why: str) -> None:
+        self.peer.setback = f" ({why})"
+
     def greeted(self, hello: Hello) -> None:
         self._driver.machine.greet(self.peer, hello)
 
     def opened(self) -> None:
         context, peer = self._context, self.peer
-        context.connections[peer] = self
+        context.connections[peer], peer.setback = self, ""
         if peer.layout:
             self._counted = True
             context.meter.peers.inc()
@@ -111,7 +114,7 @@ class PeerConnection(Handler):
 
     def lost(self, error: TransferError) -> None:
         for negotiation in self._negotiations.values():
-            if negotiation.verdict and error.reason == "transport":
+            if negotiation.verdict and error.reason in ("transport", negotiation.verdict.reason):
                 self.connection.error = error = negotiation.verdict
         if self._counted:
             self._context.meter.peers.dec()

@@ -34,6 +34,7 @@ class Code(StrEnum):
 
     NOT_OFFERED = auto()
     OTHER_HOST = auto()
+    UNREACHABLE = auto()  # for now, perhaps
     FAILED = auto()
 
     @classmethod
@@ -84,6 +85,8 @@ class NoTransport(TransferError):
 
     @classmethod
     def of(cls, refusals: Sequence[Refusal]) -> "NoTransport":
-        error = cls("transport", "no transport works. " + "; ".join(map(str, refusals)))
+        passing = any(refusal.code is Code.UNREACHABLE for refusal in refusals)
+        reason = "link_lost" if passing else "transport"
+        error = cls(reason, "no transport works. " + "; ".join(map(str, refusals)))
         error.refusals = refusals
         return error

@@ -15,6 +15,7 @@ from kvxfer.protocol.actions import (
     Disconnect,
     Send,
 )
+from kvxfer.protocol.choice import NoTransport
 from kvxfer.protocol.messages import Hangup, Hello, Open, own_hello
 from kvxfer.protocol.state import ChannelState, PeerState
 
@@ -105,7 +106,7 @@ class Peer(PeerState):
         self._act(CloseChannel(self, channel, why, fenced, self.is_open and self._in_use(channel)))
 
     def built(self, channel: ChannelState, now: float) -> None:
-        self.channels[channel.number] = channel
+        self.channels[channel.number], self.setback = channel, ""
         if self._building.pop(channel.number) or not self.is_open:
             self.close_channel(channel.number, "it broke while it was being built")
         elif self.current and channel.merit <= self.current.merit:
@@ -122,6 +123,12 @@ class Peer(PeerState):
     def not_built(self, number: int, error: TransferError) -> TransferError | None:
         """Returns the error that ends the connection, if no other channel is left."""
         del self._building[number]
+        awaited = self.transfers or not self._ours.sending
+        if isinstance(error, NoTransport) and error.retryable and awaited and not self.current:
+            self.setback = f" ({error.message})"
+            if self._ours.sending:  # both sides have given this one up, and the sender starts each
+                self.propose_channel()
+            return None
         if self._best and error.reason != "limit":  # one has worked, so a retry may find one again
             error = TransferError("link_lost", error.message)
         # Both sides find that no transport works. The sender hangs up, once it has named its ids.
@@ -133,7 +140,7 @@ class Peer(PeerState):
 
     def tick(self, now: float) -> None:
         if not self.is_open and not self.transfers and now > self.needed_until:
-            error = TransferError("expired", f"nobody answered at {self.address}")
+            error = TransferError("expired", f"nobody answered at {self.address}{self.setback}")
             self._act(Disconnect(self, error))
         if not ((current := self.current) and self._best):
             return

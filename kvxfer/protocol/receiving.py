@@ -100,7 +100,7 @@ class ReceiveMachine(Machine[ReceiveState]):
             late = [p.peer.address for p in parts if p.attempt and p.phase is not Phase.DONE]
             skips_all = state.request and state.request.skip == state.request.num_tokens
             return f"waiting for {'the payload' if skips_all else 'layers'} from {', '.join(late)}"
-        if silent := [peer.address for peer in state.peers if not peer.layout]:
+        if silent := [peer.address + peer.setback for peer in state.peers if not peer.layout]:
             return f"as nobody answered at {', '.join(silent)}"
         layer = next(n for n in spec.held_layers if coverage(spec, (n,)) & ~state.offered)
         what = f"all of layer {layer}" if state.offered else "it"

@@ -80,9 +80,9 @@ class SendMachine(Machine[SendState]):
             if part.phase is Phase.DONE:
                 continue
             if not peer.layout:
-                return f"as nobody answered at {peer.address}"
+                return f"as nobody answered at {peer.address}{peer.setback}"
             if part.phase is Phase.WAITING:
-                return f"while a transport to {peer.address} was being set up"
+                return f"while a transport to {peer.address} was being set up{peer.setback}"
             return f"waiting for its layers, or for {peer.address} to expect and take them"
         return f"waiting for a receiver to ask for it{self.last_refused_peer}"
 

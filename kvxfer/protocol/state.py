@@ -69,6 +69,8 @@ class PeerState:
     """The one that a sender makes its offers on."""
     transfers: dict[str, "TransferState"] = field(default_factory=dict)
     """Those that it has a part in. The handshake keeps this one."""
+    setback: str = ""
+    """Why the last attempt to reach it failed, to end the message of a transfer that expires."""
 
 
 class JobResult(Protocol):

@@ -12,6 +12,7 @@ from kvxfer.control.address import family_of, format_address
 from kvxfer.control.redial import REDIAL_SECONDS, connect, retry_pause
 from kvxfer.errors import SetupError
 from kvxfer.native import _core
+from kvxfer.protocol.choice import Code
 from kvxfer.settings import MAX_TCP_STREAMS
 from kvxfer.transport.base import Builder, Channel, Exchange, Resources, Transport, Unusable
 from kvxfer.transport.tuning import TCP_STREAMS
@@ -147,7 +148,7 @@ async def _dial_stream(
                     why = error.strerror or str(error)
             if time.monotonic() > deadline and not any(each.done() for each in attempts):
                 where = format_address(ip, port)
-                raise Unusable(f"cannot reach the data port {where}: {why}; is it open?")
+                raise Unusable(f"cannot reach the data port {where}: {why}", Code.UNREACHABLE)
             if ended:
                 await asyncio.sleep(retry_pause(time.monotonic() - began))
     finally:

@@ -1,21 +1,16 @@
 """A decode daemon, all its ranks, as its workload's client sees it."""
 
-import logging
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
-from kvxfer import TransferError
 from kvxfer.control.remote import RemoteEndpoint
 from kvxfer.daemon.ranks import Rank, rank_addresses, read_hosts
 from kvxfer.errors import printable
 from kvxfer.settings import EndpointSettings
 from kvxfer.workload.messages import Check, Gather, Reserve, WorkloadRequest
 
-log = logging.getLogger(__name__)
 _GRACE = 5  # seconds past decode's own deadline, so that its reason is the one reported
-_RETRY_SECONDS = 1
 
 
 class RemoteDecode:
@@ -74,17 +69,5 @@ class RemoteDecode:
 
 
 def _dial(address: str, settings: EndpointSettings) -> RemoteEndpoint:
-    """Wait for the name too: in Kubernetes and Compose it resolves only once decode is up."""
-    patience, logged = settings.connect_timeout, ""
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            return RemoteEndpoint(address, settings.secret_file, patience, settings.peer_timeout)
-        except TransferError as error:
-            patience = round(deadline - time.monotonic() - _RETRY_SECONDS)
-            if error.reason != "peer_lost" or patience <= 0:
-                raise
-            if logged != error.message:
-                logged = error.message
-                log.info("%s; trying again", logged)
-        time.sleep(_RETRY_SECONDS)
+    patience = settings.connect_timeout
+    return RemoteEndpoint(address, settings.secret_file, patience, settings.peer_timeout)

@@ -239,4 +239,4 @@ lookup.resolve_all = resolve_all
     done = run(line, command=patched(late_name % 2))
     assert done.returncode == 0 and done.stderr.count("cannot resolve") == 1, done.stderr
     never = run(line, "--connect-timeout=1", command=patched(late_name % 1000))
-    assert never.returncode and "cannot resolve" in never.stderr
+    assert "cannot resolve" in error_of(never)

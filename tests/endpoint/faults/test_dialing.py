@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
-from kvxfer import Network
+from kvxfer import Network, TransferError
 from kvxfer.control import dial_attempt
+from kvxfer.transport import tcp
 from tests.endpoint.faults.proxy import HOST, Proxy
 from tests.endpoint.faults.support import (
     DST,
@@ -150,6 +151,23 @@ def test_a_proxy_that_hangs_up_is_dialed_until_its_backend_is_up(cluster, port, 
         assert arrives(sender, receiver)
 
 
+def give_streams_up_at_once(end):
+    tcp._PATIENCE_SECONDS = 0
+
+
+def test_a_data_port_that_stays_down_is_retryable_and_is_tried_while_a_transfer_waits(cluster):
+    sender, receiver = cluster.sender(SPEC), cluster.receiver(SPEC)
+    sender.run(give_streams_up_at_once)
+    with Proxy(receiver) as proxy:
+        proxy.data.on_bytes = lambda _: proxy.data.drop() or b""
+        with pytest.raises(TransferError, match=r"link_lost.*cannot reach the data port"):
+            sender.api("connect", proxy.address)
+        start(sender, receiver, proxy.address)
+        until(lambda: len(proxy.data.connections) > 8)
+        proxy.data.on_bytes = bytes
+        assert arrives(sender, receiver)
+
+
 def miss_refusals(end):
     """As when the listener hangs up before its greeting has left, which is a race."""
     for event, failure in list(dial_attempt._FAILURES.items()):
@@ -173,5 +191,5 @@ def test_a_name_that_never_resolves_is_logged_once_and_its_transfer_expires(clus
     sender.send("a", f"{NAME}:1", SRC, TOKENS, timeout=PATIENCE)
     until(lambda: sender.run(lookups) >= 3)
     sender.on("a", "renew", 0.01)
-    assert sender.outcome("a") == "expired"
+    assert sender.outcome("a") == "expired" and "cannot resolve" in sender.on("a", "error").message
     assert sender.run(log_text).count("trying again") == 1

@@ -1,10 +1,13 @@
-"""Accepting connections on the control thread, without spinning when descriptors have run out."""
+"""Accepting connections, without spinning when descriptors have run out."""
 
 import asyncio
 import logging
 import socket
+import socketserver
 import time
 from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 from kvxfer.util import descriptors, forks
 from kvxfer.util.logs import Shielded
@@ -25,6 +28,23 @@ class AcceptWarning:
             self._quiet_until = now + _WARNING_SECONDS
             why = descriptors.shortage_behind(error) or error.strerror
             log.warning("cannot accept %s: %s", self._whom, why)
+
+
+class RestingServer(socketserver.TCPServer):
+    """Pauses after a failed accept, where its base class would try again at once."""
+
+    @cached_property
+    def _warning(self) -> AcceptWarning:
+        return AcceptWarning("an HTTP request")
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError as error:
+            if error.errno in descriptors.EXHAUSTED:
+                self._warning.give(error)
+                time.sleep(PAUSE_SECONDS)
+            raise
 
 
 def accept_all(

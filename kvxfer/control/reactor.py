@@ -5,7 +5,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -14,6 +13,7 @@ import uvloop
 import zmq
 
 from kvxfer.errors import TransferError
+from kvxfer.control.headroom import check_descriptors
 from kvxfer.native import _core
 from kvxfer.util.cores import POLL_NS
 from kvxfer.util.latch import Latch
@@ -66,11 +66,10 @@ class Reactor(_core.Lock):
         self._on_crash, self.whole = on_crash, Whole(on_crash)
         self._ended = Latch()
         self._tasks: set[asyncio.Task[Any]] = set()
+        check_descriptors()
         self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
         self.loop = uvloop.new_event_loop()
-        # Threads start on demand. Enough that peers which stall a negotiation cannot use them up.
-        self.loop.set_default_executor(ThreadPoolExecutor(MAX_PEERS, "kvxfer-setup"))
         self.thread = threading.Thread(target=self._run, name="kvxfer-control", daemon=True)
         self._stopping = self._polling = False
         self._poller, self._awake_until, self._polls_to_skip = _core.Poller(), 0, 0

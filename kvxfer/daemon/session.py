@@ -26,7 +26,9 @@ from kvxfer.errors import SetupError, TransferError, printable
 from kvxfer.plan.tables import arrays_from_wire, tables_from_wire
 from kvxfer.protocol.requests import Slot
 from kvxfer.util import checks
+from kvxfer.util.descriptors import shortage_behind
 from kvxfer.util.limits import MAX_TRANSFERS
+from kvxfer.util.threads import in_thread
 
 log = logging.getLogger(__name__)
 SLOTS_AT_ONCE = 256
@@ -144,7 +146,7 @@ class Session:
                 about = service.node.role, endpoint.address, service.pool.description
                 self._program.answer(messages.Welcome(*about, slots), descriptors)
         except (SetupError, TransferError, OSError) as error:
-            return self._program.answer(messages.Refused(str(error)))
+            return self._program.answer(messages.Refused(shortage_behind(error) or str(error)))
         self.attached = True
         log.debug("process %d has attached", self._pid)
 
@@ -231,7 +233,7 @@ class Session:
             except TransferError as error:
                 call.fail(error)
 
-        self._reactor.loop.run_in_executor(None, connect)  # type: ignore[unused-coroutine]
+        in_thread(connect)
 
     def _grant_slots(self) -> tuple[int, int]:
         if not self._service.free_slots:

@@ -9,13 +9,14 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
+from kvxfer.control.acceptor import RestingServer
 from kvxfer.control.address import family_of, format_address, is_loopback, parse_address
 from kvxfer.errors import SetupError
 
 Status = Callable[[], dict[str, Any] | None]
 
 
-class WebServer(ThreadingHTTPServer):
+class WebServer(RestingServer, ThreadingHTTPServer):
     """Serves from its own thread until closed. While `status()` is None, every route is 503."""
 
     def __init__(self, address: str, registry: CollectorRegistry, status: Status) -> None:

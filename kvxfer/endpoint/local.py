@@ -17,6 +17,7 @@ from kvxfer.cache.memory import Placement
 from kvxfer.control import auth
 from kvxfer.control.address import advertised, is_loopback, parse_address, resolve
 from kvxfer.control.connection import HEARTBEAT_SECONDS, Connection, Handler
+from kvxfer.control.headroom import check_descriptors
 from kvxfer.control.manager import ConnectionManager
 from kvxfer.control.reactor import Reactor, locked
 from kvxfer.control.remote import CALLER, RemoteClient
@@ -90,6 +91,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
             raise ValueError("a pool of read-only arrays cannot receive")
         network = Network() if options.network is None else options.network
         checks.instance("network", network, Network)
+        check_descriptors()
         memory, keys = cache.memory, auth.load_keys(options.secret)
         super().__init__(memory.placement, sending, keep_finished=options.keep_finished)
         self._place = _listening_place(options.listen, bool(keys or options.insecure))

@@ -80,7 +80,7 @@ def test_each_descriptor_that_a_daemon_needs_for_a_program_may_be_the_one_too_ma
             leave_free(free)
             pair.attach("decode")
         except kvxfer.SetupError as error:
-            assert "Too many open files" in str(error) and free < 4
+            assert scarcity.names_the_fix(error) and free < 4
         finally:
             resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
         move(prefill, pair.attach("decode"))

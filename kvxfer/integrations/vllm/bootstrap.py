@@ -14,6 +14,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from kvxfer.control.acceptor import RestingServer
 from kvxfer.control.address import family_of, format_address
 from kvxfer.control.auth import Key
 from kvxfer.errors import SetupError, printable
@@ -29,7 +30,7 @@ def engine_id(dp_rank: int) -> str:
     return f"kvxfer-dp{dp_rank}"
 
 
-class Bootstrap(socketserver.ThreadingTCPServer):
+class Bootstrap(socketserver.ThreadingMixIn, RestingServer):
     """Serves `GET /query`, and `POST /register` to the other data-parallel ranks.
 
     `key` is what the ranks share, and others lack. With `secrets`, a rank needs one of those too.

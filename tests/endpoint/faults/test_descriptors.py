@@ -1,12 +1,16 @@
 """An endpoint whose process runs out of file descriptors, and gets them back."""
 
+import gc
 import socket
 import threading
 
 import psutil
 import pytest
+from prometheus_client import CollectorRegistry
 
-from kvxfer import Network
+import kvxfer
+from kvxfer import KVCache, Network, SetupError
+from kvxfer.daemon.web import WebServer
 from tests.endpoint.faults import scarcity
 from tests.endpoint.faults.proxy import data_port
 from tests.endpoint.faults.support import (
@@ -36,6 +40,7 @@ def give_back(end):
 
 
 def held(end):
+    gc.collect()
     return scarcity.held_by_process()
 
 
@@ -90,14 +95,44 @@ def test_each_descriptor_of_a_first_transfer_may_be_the_one_too_many(cluster, st
     pytest.fail("no number of descriptors was enough")
 
 
+def start_another(end, kind, free):
+    """Return the error, or None if an endpoint has started and closed."""
+    cache = KVCache.allocate(SPEC, 1)
+    scarcity.leave_free(free)
+    try:
+        getattr(kvxfer, kind)(cache, listen="127.0.0.1:0", secret="x" * 16).close()
+    except SetupError as error:
+        return str(error)
+    finally:
+        scarcity.give_back()
+
+
+@on("tcp")
+@pytest.mark.parametrize("kind", ["Sender", "Receiver"])
+def test_each_descriptor_of_a_new_endpoint_may_be_the_one_too_many(cluster, kind):
+    process = cluster.start(kind, SPEC, 1, listen="127.0.0.1:0")
+    baseline = process.run(held)
+    for free in range(100):
+        if not (error := process.run(start_another, kind, free)):
+            break
+        assert scarcity.names_the_fix(error)
+    assert free and not error
+    until(lambda: process.run(held) == baseline)
+
+
+def serve_metrics(end):
+    return WebServer("127.0.0.1:0", CollectorRegistry(), dict).socket.getsockname()[1]
+
+
 @on("tcp")
 def test_listeners_with_no_descriptor_rest_serve_their_peers_and_can_be_closed(pair):
     sender, receiver = pair
     receiver.run(capture_log)
-    ports = int(receiver.address.rpartition(":")[2]), receiver.run(data_port)
+    control_port = int(receiver.address.rpartition(":")[2])
+    ports = control_port, receiver.run(data_port), receiver.run(serve_metrics)
     receiver.run(leave_free, 0)
     waiting = [socket.create_connection(("127.0.0.1", port), PATIENCE) for port in ports * 3]
-    until(lambda: receiver.run(log_text).count("RLIMIT_NOFILE") == 2)
+    until(lambda: receiver.run(log_text).count("RLIMIT_NOFILE") == len(ports))
 
     # A thread that spins is always running or ready to, however loaded the host is.
     def at_rest():

@@ -115,7 +115,7 @@ def _unshared(
         lack(settings.transport == transport, transport == "rdma"),
         _why(transport, error),
     )
-    if refusal is None or refusal.code is Code.FAILED:
+    if refusal is None or refusal.code in (Code.FAILED, Code.UNREACHABLE):
         return None
     if refusal.code is Code.OTHER_HOST:
         return Finding(name, status, refusal.text, _SHARING)

@@ -20,6 +20,7 @@ from kvxfer.util import checks, descriptors, forks
 
 _TOKEN_BYTES = 16
 _PATIENCE_SECONDS = 10
+_LAST_CHANCE_SECONDS = 0.25
 _MAX_STRANGERS = 1024
 
 
@@ -146,6 +147,8 @@ async def _dial_stream(
                     if error.errno in descriptors.EXHAUSTED:
                         raise
                     why = error.strerror or str(error)
+                    if attempts:  # the silent one may have spent the token, so get another soon
+                        deadline = min(deadline, time.monotonic() + _LAST_CHANCE_SECONDS)
             if time.monotonic() > deadline and not any(each.done() for each in attempts):
                 where = format_address(ip, port)
                 raise Unusable(f"cannot reach the data port {where}: {why}", Code.UNREACHABLE)

@@ -151,13 +151,29 @@ def test_a_proxy_that_hangs_up_is_dialed_until_its_backend_is_up(cluster, port, 
         assert arrives(sender, receiver)
 
 
-def give_streams_up_at_once(end):
-    tcp._PATIENCE_SECONDS = 0
+def give_streams_up_after(end, seconds):
+    tcp._PATIENCE_SECONDS = seconds
+
+
+def spend_tokens(end):
+    end.end._endpoint._context.transports.usable["tcp"]._invited.clear()
+
+
+def test_a_stream_that_stalls_once_its_token_is_spent_gets_another(cluster):
+    sender, receiver = cluster.sender(SPEC, network=PATIENT), cluster.receiver(SPEC)
+    sender.run(give_streams_up_after, NEVER)
+    with Proxy(receiver) as proxy:
+        proxy.data.on_bytes = lambda _: b""
+        start(sender, receiver, proxy.address)
+        until(lambda: proxy.data.seen)
+        receiver.run(spend_tokens)
+        proxy.data.on_bytes = bytes
+        assert arrives(sender, receiver)
 
 
 def test_a_data_port_that_stays_down_is_retryable_and_is_tried_while_a_transfer_waits(cluster):
     sender, receiver = cluster.sender(SPEC), cluster.receiver(SPEC)
-    sender.run(give_streams_up_at_once)
+    sender.run(give_streams_up_after, 0)
     with Proxy(receiver) as proxy:
         proxy.data.on_bytes = lambda _: proxy.data.drop() or b""
         with pytest.raises(TransferError, match=r"link_lost.*cannot reach the data port"):

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 import uvloop
 import zmq
 
-from kvxfer.errors import TransferError
 from kvxfer.control.headroom import check_descriptors
+from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.util.cores import POLL_NS
 from kvxfer.util.latch import Latch

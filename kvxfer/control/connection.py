@@ -18,6 +18,7 @@ from kvxfer.util.logs import Shielded
 log = Shielded(logging.getLogger("kvxfer"))
 HEARTBEAT_SECONDS = 0.25
 _STALL_SECONDS = 1.0  # after a pause of our own, what the peer said meanwhile is read first
+_QUIET_SHARE = 0.12  # of `peer_timeout`; by default, TCP mends any shorter outage within 3 s
 
 
 class Handler:
@@ -65,9 +66,14 @@ class Connection:
         self._sent = self._received = 0
         self._sent_at_tick = self._received_at_tick = 0
         self._last_heard = self._last_beat = 0.0
-        self._stuck = False
+        self._stuck = self._quiet = False
         self._unix: UnixControl | None = None
         self._early: dict[int, Message] = {}  # have overtaken one that goes the other way
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the peer has missed several heartbeats, though it does not count as lost yet."""
+        return self._quiet and self._received == self._received_at_tick
 
     def open(self, zmq: ZmqSocket, to: bytes | None) -> None:
         self.zmq, self._to, self.is_open = zmq, to, True
@@ -148,9 +154,12 @@ class Connection:
         """Send a heartbeat if nothing else left lately. A peer that is silent is lost."""
         if self._received != self._received_at_tick:
             self._received_at_tick, self._last_heard = self._received, now
-        elif now - self._last_heard > peer_timeout and now - self._last_beat < _STALL_SECONDS:
-            silence = f"{self.address} was silent for {peer_timeout:g} s"
-            self.close(TransferError("peer_lost", silence))
+            self._quiet = False
+        elif now - self._last_beat < _STALL_SECONDS:
+            self._quiet = now - self._last_heard > max(_QUIET_SHARE * peer_timeout, _STALL_SECONDS)
+            if now - self._last_heard > peer_timeout:
+                silence = f"{self.address} was silent for {peer_timeout:g} s"
+                self.close(TransferError("peer_lost", silence))
         if now - self._last_beat >= 0.9 * HEARTBEAT_SECONDS:
             if self._sent == self._sent_at_tick:
                 self.send(Ping())

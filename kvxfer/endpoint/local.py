@@ -24,6 +24,7 @@ from kvxfer.control.remote import CALLER, RemoteClient
 from kvxfer.control.rpc import RpcServer
 from kvxfer.endpoint.callbacks import Callbacks
 from kvxfer.endpoint.channels import Channels
+from kvxfer.endpoint.dialed import Dialed
 from kvxfer.endpoint.driver import Driver, M
 from kvxfer.endpoint.handles import Handle
 from kvxfer.endpoint.interface import Endpoint
@@ -46,7 +47,6 @@ from kvxfer.transport.negotiation import Transports
 from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.util import checks
 from kvxfer.util.latch import Latch
-from kvxfer.util.limits import MAX_PEERS
 from kvxfer.util.logs import Shielded
 
 log = Shielded(logging.getLogger("kvxfer"))
@@ -98,7 +98,6 @@ class LocalEndpoint(Endpoint, Generic[M]):
         self._options = options
         self._failure: TransferError | None = None  # once set, the machine hears of no call
         self._server: RpcServer | None = None
-        self._dialed: dict[str, PeerConnection] = {}
         self._next_tick = 0.0
         self._timer: Any = None
         checksum, by_content = bool(options.checksum), options.by_content
@@ -131,6 +130,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
                 profile, reactor, driver, transports, channels, meter, self._after_offer
             )
             self._manager = ConnectionManager(reactor, keys, network.peer_timeout, profile.hello())
+            self._dialed = Dialed(self._context, self._manager)
             self._undo = undo.pop_all()
 
     def _start(self) -> None:
@@ -171,7 +171,8 @@ class LocalEndpoint(Endpoint, Generic[M]):
     def reject(self, id: str, why: str, source: Sequence[str] = ()) -> None:
         with self._driver as machine:
             # If we are closed, the senders' deadlines take over.
-            machine.reject(id, rejection(id, why), self._dial(source, _REJECT_PATIENCE_SECONDS)[0])
+            peers = [] if self._failure else self._dialed.peers(source, _REJECT_PATIENCE_SECONDS)[0]
+            machine.reject(id, rejection(id, why), peers)
 
     def failure(self, id: str) -> TransferError | None:
         """Why an id has failed, even one that only a peer has named."""
@@ -189,9 +190,10 @@ class LocalEndpoint(Endpoint, Generic[M]):
     def connect(self, address: str, timeout: float) -> dict[str, Any]:
         deadline = time.monotonic() + timeout
         with self._driver:
-            if error := self._dial([address], timeout)[1]:
-                raise error
-            connection, peer = self._dialed[address].connection, self._dialed[address].peer
+            if error := self._failure or self._dialed.peers([address], timeout)[1]:
+                raise copy(error)
+            found = self._dialed.latest[address]
+        connection, peer = found.connection, found.peer
         while True:
             with self._driver:
                 if connection.error:
@@ -207,7 +209,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
 
     def dialed(self, address: str) -> Peer | None:
         """Return the peer that was last dialed at an address. Its connection may have ended."""
-        found = self._dialed.get(address)
+        found = self._dialed.latest.get(address)
         return found.peer if found else None
 
     def status(self) -> dict[str, Any]:
@@ -238,32 +240,6 @@ class LocalEndpoint(Endpoint, Generic[M]):
         return self._machine.refusal is not None or self.reactor.inherited
 
     # Under the lock.
-
-    def _dial(
-        self, addresses: Sequence[str], timeout: float
-    ) -> tuple[list[Peer], TransferError | None]:
-        """Return the peers, or why there can be none: we are closed, or have too many."""
-        peers = []
-        for address in addresses:
-            found = self._dialed.get(address)
-            if found is None or found.connection.error:
-                if self._failure:
-                    return [], copy(self._failure)
-                if found and found.peer.layout:
-                    self._meter.metrics.reconnects.inc()
-                if len(self._dialed) > 2 * MAX_PEERS:
-                    self._dialed = {a: c for a, c in self._dialed.items() if not c.connection.error}
-                try:
-                    connection = self._manager.dial(address)
-                except TransferError as error:
-                    return [], copy(error)
-                connection.handler = self._dialed[address] = found = self._attach(connection)
-                self._context.connections[found.peer] = found
-                self._machine.peers.add(found.peer)
-            if not found.peer.layout:
-                found.peer.needed_until = max(found.peer.needed_until, time.monotonic() + timeout)
-            peers.append(found.peer)
-        return peers, None
 
     def _refuse(
         self,
@@ -370,6 +346,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
         self._next_tick = now + HEARTBEAT_SECONDS
         try:
             self._manager.tick(now)
+            self._dialed.tick()
             with self._driver as machine:
                 self._next_tick = min(self._next_tick, machine.tick())
         finally:
@@ -403,13 +380,10 @@ class LocalEndpoint(Endpoint, Generic[M]):
             with self._driver:
                 return each.peer.close_channel(number, event.text)
 
-    def _attach(self, connection: Connection) -> PeerConnection:
-        return PeerConnection(self._context, connection, self._machine.new_peer(connection.address))
-
     def _handler_for(self, connection: Connection, hello: Hello) -> Handler:
         if hello.role == CALLER:
             return RemoteClient(self.reactor, connection, lambda: self._server)
-        return self._attach(connection)
+        return PeerConnection(self._context, connection, self._machine.new_peer(connection.address))
 
     def _refused(self, address: str, error: TransferError) -> None:
         self._meter.metrics.refused.labels(error.reason).inc()

@@ -57,7 +57,9 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
     def claim(self, id: str, source: Sequence[str], seconds: float) -> None:
         """Ask for an id before `expect`. Each call keeps the senders' blocks for `seconds`."""
         with self._driver as machine:
-            peers, error = self._dial(source, seconds)
+            if self._failure:
+                return
+            peers, error = self._dialed.peers(source, seconds, bypass=True)
             if not error:  # which `expect` will report
                 machine.claim(id, seconds, peers)
 
@@ -88,9 +90,8 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
             if mark:
                 self._order.waiting[mark] = partial(self.open_gate, transfer)
             self._wake_in(request.timeout)
-            machine.expect(
-                request, bool(gated or mark), *self._dial(request.source, request.timeout)
-            )
+            peers, error = self._dialed.peers(request.source, request.timeout, bypass=True)
+            machine.expect(request, bool(gated or mark), peers, error)
         self.reactor.stay_awake()
         return transfer
 

@@ -44,7 +44,9 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
         if self._failure:
             return self._refuse(request, completion, _core.ProgressSlot())
         with self._driver as machine:
-            peers, error = self._dial(request.to, request.timeout)
+            # A write names blocks of the very process that was joined.
+            bypass = request.layer is None
+            peers, error = self._dialed.peers(request.to, request.timeout, bypass=bypass)
             own = _core.ProgressSlot() if slot else self.progress.open(request.upto)
             handle = self._handles.new(self, request, completion, own)
             self._handles.live[request.id] = handle

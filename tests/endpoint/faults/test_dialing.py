@@ -15,6 +15,7 @@ from tests.endpoint.faults.support import (
     SPEC,
     SRC,
     TOKENS,
+    begin,
     capture_log,
     log_text,
     move,
@@ -209,3 +210,39 @@ def test_a_name_that_never_resolves_is_logged_once_and_its_transfer_expires(clus
     sender.on("a", "renew", 0.01)
     assert sender.outcome("a") == "expired" and "cannot resolve" in sender.on("a", "error").message
     assert sender.run(log_text).count("trying again") == 1
+
+
+def is_quiet(end, address):
+    return end.end._endpoint._dialed.latest[address].connection.is_quiet
+
+
+def test_a_new_send_does_not_wait_for_a_connection_that_has_gone_silent(cluster):
+    options = {"network": Network(peer_timeout=20)}
+    sender, old = cluster.sender(SPEC, **options), cluster.receiver(SPEC, **options)
+    new = cluster.receiver(SPEC, listen=f"{HOST}:{port_of(old)}")
+    sender.run(point_name, ["127.0.0.1"])
+    begin(sender, old, "before", to=(to := f"{NAME}:{port_of(old)}"))
+    old.freeze()
+    sender.run(point_name, [HOST])
+    until(lambda: sender.run(is_quiet, to))
+    move(sender, new, "after", to=to)
+    old.thaw()
+    sender.ready("before", range(1, SPEC.num_layers))
+    assert outcomes("before", sender, old) == ("ok", "ok") and old.holds(DST, TOKENS, 0)
+    until(lambda: sender.metric("kvxfer_peers") == 1)
+
+
+def test_nor_does_a_new_receive(cluster):
+    old = cluster.sender(SPEC, listen="127.0.0.1:0")
+    new = cluster.sender(SPEC, listen=f"{HOST}:{port_of(old)}")
+    receiver, source = cluster.receiver(SPEC), f"{NAME}:{port_of(old)}"
+    receiver.run(point_name, ["127.0.0.1"])
+    receiver.api("connect", source)
+    old.freeze()
+    receiver.run(point_name, [HOST])
+    until(lambda: receiver.run(is_quiet, source))
+    receiver.expect("a", DST, TOKENS, source=source)
+    new.fill(SRC, TOKENS, 0)
+    new.send("a", None, SRC, TOKENS)
+    new.ready("a")
+    assert arrives(new, receiver)

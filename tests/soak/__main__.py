@@ -17,7 +17,7 @@ def main():
     add("--transport", choices=("shm", "tcp", "rdma", "cuda-ipc"), default="shm")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="of the pools")
     add("--transfers", type=int, default=100_000)
-    add("--faults", type=int, default=200, help="kills, restarts and stops of workers")
+    add("--faults", type=int, default=200, help="of all kinds together")
     add("--seed", type=int, default=0)
     add("--patience", type=float, default=1, help="seconds for a deadline; all waits scale with it")
     add(

@@ -3,25 +3,39 @@
 import multiprocessing
 import os
 import random
+import secrets
 import signal
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
+from pathlib import Path
 
 from tests.soak import worker
 from tests.soak.pool import MOST_BLOCKS, SPEC
+from tests.soak.shared_files import DOMAIN, SharedFiles
 
 PREFILLS, DECODES = 3, 2
-FAULTS = {"kill": 4, "restart": 1, "pause": 3, "freeze": 2}  # by weight
-EXPECTED = {"ok", "cancelled", "expired", "peer_lost", "link_lost", "closed"}
+FAULTS = {  # by weight
+    "ctrl-c": 3,
+    "kill": 4,
+    "restart": 1,
+    "pause": 3,
+    "freeze": 2,
+    "fork": 2,
+    "move": 2,
+    "rotate": 1,
+}
+EXPECTED = {"ok", "cancelled", "expired", "peer_lost", "link_lost", "closed", "interrupted"}
+UNSEEN = "died", "interrupted"  # the worker never learnt how its transfer ended
 MEMORY_SLACK_KIB = 8192  # allocators' arenas, which grow with threads and not with transfers
 
 
 class Child:
     def __init__(self, context, name, setup):
         self.context, self.name, self.setup = context, name, setup
-        self.jobs = set()
+        self.jobs, self.next_host = set(), None
         self.start()
 
     def start(self):
@@ -36,6 +50,19 @@ class Child:
 
     def signal(self, number):
         os.kill(self.process.pid, number)
+
+    def end(self, *, kill):
+        self.state, self.since = "ending", time.monotonic()
+        self.signal(signal.SIGKILL) if kill else self.tell("close")
+
+    @property
+    def host(self):
+        return self.setup.listen.partition(":")[0]
+
+    @property
+    def address(self):
+        """By name, which is how its peers know it."""
+        return self.setup.listen.replace(self.host, self.name + DOMAIN)
 
     @property
     def has_room(self):
@@ -55,13 +82,15 @@ class Soak:
     def __init__(self, options):
         self.options, self.random = options, random.Random(options.seed)
         self.requests, self.started = {}, 0
-        self.outcomes, self.faults = Counter(), Counter()
+        self.outcomes, self.faults, self.interrupted = Counter(), Counter(), Counter()
+        self.rotation, self.rotate_at = [], 0
         self.wrong, self.hung, self.problems = [], [], []
         self.children, self.answers = [], {}
         self.unit = options.patience
 
     def run(self):
-        began = time.monotonic()
+        began, folder = time.monotonic(), tempfile.TemporaryDirectory(prefix="soak-")
+        self.files = SharedFiles(Path(folder.name))
         try:
             self._start_children()
             # The first fifth fills what is bounded: arenas, thread pools, remembered ids.
@@ -73,6 +102,7 @@ class Soak:
             for child in self.children:
                 child.process.kill()
                 child.process.join()
+            folder.cleanup()
         return self._report(before, after, time.monotonic() - began)
 
     @property
@@ -83,13 +113,14 @@ class Soak:
         options, pid = self.options, os.getpid()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.soak.worker", "tests.endpoint.faults.preload"])
-        # A loopback address of our own, so that nobody takes a port while its worker restarts.
-        host = f"127.{1 + (pid >> 16)}.{pid >> 8 & 255}.{pid & 255}"
+        # Loopback addresses of our own, so that nobody takes a port while its worker restarts.
+        self.hosts = [f"127.{n + (pid >> 16)}.{pid >> 8 & 255}.{pid & 255}" for n in (1, 65, 129)]
+        self.files.set_secrets(secrets.token_hex(16))
         common = {
-            "listen": f"{host}:0",
+            "listen": f"{self.hosts[0]}:0",
             "transport": options.transport,
             "device": "cuda" if options.transport == "cuda-ipc" else options.device,
-            "secret": os.urandom(16),
+            "files": self.files,
             "peer_timeout": self.unit,
             "fencing": options.fencing,
         }
@@ -132,7 +163,7 @@ class Soak:
         for child, other, dials in rng.sample(sides, 2):
             timeout = rng.uniform(1e-4, span) if rng.random() < 0.01 else self.unit
             cancel_at = rng.uniform(0, 2 * span) if rng.random() < 0.07 else None
-            peer = other.setup.listen if dials else None
+            peer = other.address if dials else None
             job = worker.Job(name, peer, tokens, skip, has_payload, timeout, ready_at, cancel_at)
             child.jobs.add(name)
             child.tell("start", job)
@@ -141,23 +172,41 @@ class Soak:
 
     def _harm(self):
         kind = self.random.choices(list(FAULTS), list(FAULTS.values()))[0]
-        spared = self.immortal if kind in ("kill", "restart") else ()
+        kind = next((each for each in FAULTS if not self.faults[each]), kind)  # each comes once
+        spared = self.immortal if kind in ("kill", "restart", "move") else ()
         well = [c for c in self.children if c.state == "up" and not c.thaw_at]
         victims = [child for child in well if child.jobs and child not in spared]
         if not victims or len(well) < len(self.children) - 1:
             return
+        if kind == "rotate" and self.rotation:
+            return
         child = self.random.choice(victims)
         self.faults[kind] += 1
-        if kind == "kill":
-            child.state, child.since = "ending", time.monotonic()
-            child.signal(signal.SIGKILL)
-        elif kind == "restart":
-            child.state, child.since = "ending", time.monotonic()
-            child.tell("close")
+        if kind in ("kill", "restart"):
+            child.end(kill=kind == "kill")
+        elif kind == "move":
+            child.next_host = self.random.choice([h for h in self.hosts if h != child.host])
+            child.end(kill=self.random.random() < 0.5)
+        elif kind == "ctrl-c":
+            child.signal(signal.SIGINT)
+        elif kind == "fork":  # every other child outlasts heartbeats, and perhaps its parent
+            child.tell("fork", self.faults[kind] % 2 * 3 * self.unit, 10 * self.unit)
+        elif kind == "rotate":
+            self.rotation = self.files.rotation()
         else:  # a freeze outlasts deadlines and heartbeats; a pause does not
             span = (1.3, 2.0) if kind == "freeze" else (0.01, 0.3)
             child.thaw_at = time.monotonic() + self.unit * self.random.uniform(*span)
             child.signal(signal.SIGSTOP)
+
+    def _rotate(self):
+        """Take the next step. After the last, a worker restarts, and knows only the new secret."""
+        newcomer = self.decodes[-1]
+        if len(self.rotation) == 1 and (newcomer.state != "up" or newcomer.thaw_at):
+            return
+        self.files.set_secrets(*self.rotation.pop(0))
+        self.rotate_at = time.monotonic() + 1.5 * self.unit
+        if not self.rotation:
+            newcomer.end(kill=False)
 
     def _listen(self):
         by_pipe = {child.pipe: child for child in self.children}
@@ -169,6 +218,8 @@ class Soak:
             else:
                 getattr(self, f"_on_{kind}")(by_pipe[pipe], *args)
         now = time.monotonic()
+        if self.rotation and now > self.rotate_at:
+            self._rotate()
         for child in self.children:
             if child.thaw_at and now > child.thaw_at:
                 child.thaw_at = None
@@ -184,16 +235,23 @@ class Soak:
         if child.state != "ending" or child.process.exitcode not in (0, -signal.SIGKILL):
             self.problems.append(f"{child.name} died by itself: {child.process.exitcode}")
         for name in list(child.jobs):
-            for other in self.requests[name].ends:
-                # As a router would, mostly; the rest are left to their deadlines.
-                if other.state == "up" and other is not child and self.random.random() < 0.8:
-                    other.tell("cancel", name)
             self._record(child, name, "died")
         child.pipe.close()
+        if child.next_host:  # its name follows only once it is up
+            self.immortal[child in self.prefills].tell("find", child.address, 30 * self.unit)
+            listen = child.setup.listen.replace(child.host, child.next_host)
+            child.setup, child.next_host = child.setup._replace(listen=listen), None
         child.start()
 
     def _on_up(self, child, address):
         child.state, child.setup = "up", child.setup._replace(listen=address)
+        self.files.set_host(child.name, child.host)
+
+    def _on_interrupted(self, child, call):
+        self.interrupted[call] += 1
+
+    def _on_problem(self, child, what):
+        self.problems.append(f"{child.name}: {what}")
 
     def _on_wrong(self, child, what):
         self.wrong.append(f"{child.name}: {what}")
@@ -210,15 +268,21 @@ class Soak:
         child.jobs.remove(name)
         request = self.requests[name]
         request.outcomes[child] = outcome
+        for other in request.ends if outcome in UNSEEN else ():
+            # As a router would, mostly; the rest are left to their deadlines.
+            if other.state == "up" and other is not child and self.random.random() < 0.8:
+                other.tell("cancel", name)
         if len(request.outcomes) == 2:
             sent, received = map(request.outcomes.get, self.requests.pop(name).ends)
             self.outcomes[received] += 1
-            if sent == "ok" and received not in ("ok", "died"):
+            if sent == "ok" and received not in ("ok", *UNSEEN):
                 self.wrong.append(f"{name} succeeded at its sender, but ended as {received}")
 
     def _settle(self):
         while not self._spoiled and (
-            self.requests or any(c.state != "up" or c.thaw_at for c in self.children)
+            self.requests
+            or self.rotation
+            or any(c.state != "up" or c.thaw_at for c in self.children)
         ):
             self._listen()
 
@@ -234,7 +298,7 @@ class Soak:
     def _census(self):
         """Open every link, and count what each worker holds once that has stopped changing."""
         links = {
-            child: ("connect", [other.setup.listen for other in others])
+            child: ("connect", [other.address for other in others])
             for side, others in ((self.prefills, self.decodes), (self.decodes, self.prefills))
             for child in side
         }
@@ -272,6 +336,7 @@ class Soak:
             "transfers": self.started,
             "outcomes": dict(self.outcomes.most_common()),
             "faults": dict(self.faults.most_common()),
+            "interrupted": dict(self.interrupted.most_common()),
             "wrong": self.wrong,
             "hung": self.hung,
             "leaked": leaked,

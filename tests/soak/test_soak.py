@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.endpoint.faults.support import SECOND
+from tests.soak.supervisor import FAULTS
 
 
 def soak(transport, transfers, faults, *more):
@@ -21,9 +22,10 @@ def soak(transport, transfers, faults, *more):
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_short_soak_has_nothing_wrong_hung_or_leaked(transport):
-    report = soak(transport, 1500, 8)
+    report = soak(transport, 1500, len(FAULTS))
     assert report["passed"], report
-    assert report["transfers"] >= 1500 and sum(report["faults"].values()) == 8
+    assert report["transfers"] >= 1500 and report["faults"] == dict.fromkeys(FAULTS, 1)
+    assert report["interrupted"]
 
 
 def test_without_fencing_the_soak_catches_corruption():

@@ -6,17 +6,23 @@ import itertools
 import logging
 import os
 import queue
+import random
 import threading
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import kvxfer
-from kvxfer import Network
+from kvxfer import Network, TransferError
 from kvxfer.protocol.machine import Machine
 from kvxfer.protocol.state import Access
 from kvxfer.util import limits
+from tests.soak.forks import misuse_in_a_child
+from tests.soak.interrupts import Interrupts
 from tests.soak.pool import MOST_BLOCKS, POISON, SPEC, Pool, content
+from tests.soak.shared_files import SharedFiles
 
 WINDOW = 8  # jobs at one worker
 NUM_BLOCKS = WINDOW * MOST_BLOCKS
@@ -31,7 +37,7 @@ class Setup(NamedTuple):
     device: str
     private: bool
     checksum: bool
-    secret: bytes
+    files: SharedFiles
     peer_timeout: float
     fencing: bool
 
@@ -58,6 +64,11 @@ def fail_without_fencing(machine, id, error, origin=None):
         machine.handshake._settle(admission.state)
 
 
+def wait_briefly(transfer):
+    with suppress(TimeoutError, TransferError), transfer:
+        transfer.wait(1e-4)
+
+
 class Worker:
     def __init__(self, pipe, setup):
         self._pipe, self._sending = pipe, setup.sending
@@ -66,13 +77,14 @@ class Worker:
             self._pool.cache,
             listen=setup.listen,
             transport=setup.transport,
-            secret=setup.secret,
+            secret_file=setup.files.secret_file,
             checksum=setup.checksum,
             network=Network(peer_timeout=setup.peer_timeout, tcp_streams=2),
         )
         self._inbox = queue.SimpleQueue()
         self._timers, self._order = [], itertools.count()
         self._live = {}
+        self._interrupts = Interrupts()
 
     def run(self):
         threading.Thread(target=self._listen, daemon=True).start()
@@ -88,7 +100,7 @@ class Worker:
                 except queue.Empty:
                     continue
                 if name == "close":
-                    return
+                    return self._insist(self._end.close)
                 getattr(self, name)(*args)
 
     def start(self, job):
@@ -99,25 +111,59 @@ class Worker:
             blocks = self._pool.take(len(blocks))
         if self._sending:
             self._pool.write(blocks, content(job.id, len(blocks)))
-            transfer = self._end.send(
-                job.id, job.peer, blocks, job.tokens, job.timeout, has_payload=job.has_payload
-            )
+            begin = partial(self._end.send, job.id, job.peer, has_payload=job.has_payload)
+        else:
+            begin = partial(self._end.expect, job.id, skip_tokens=job.skip, source=job.peer)
+        try:
+            transfer = self._interrupts.call(begin, blocks, job.tokens, timeout=job.timeout)
+        except KeyboardInterrupt:  # it has left no transfer, so the blocks are ours
+            self._pool.give_back(blocks)
+            self._pipe.send(("interrupted", begin.func.__name__))
+            self._pipe.send(("ended", job.id, "interrupted", ""))
+            return
+        if self._sending:
             for layer, seconds in enumerate(job.ready_at):
-                self._after(seconds, transfer.ready, layer)
+                self._after(seconds, self._ready, transfer, layer)
             if job.has_payload:
                 self._after(max(job.ready_at), transfer.set_payload, job.id.encode())
-        else:
-            transfer = self._end.expect(
-                job.id, blocks, job.tokens, job.skip, job.timeout, source=job.peer
-            )
         if job.cancel_at is not None:
-            self._after(job.cancel_at, transfer.cancel)
+            self._after(job.cancel_at, self.cancel, job.id)
         self._live[job.id] = job, blocks, transfer
         transfer.add_done_callback(lambda _: self._inbox.put(("collect",)))
 
     def cancel(self, transfer_id):
-        if transfer_id in self._live:
-            self._live[transfer_id][2].cancel()
+        if transfer_id not in self._live:
+            return
+        transfer = self._live[transfer_id][2]
+        if random.random() < 0.5:
+            self._insist(transfer.cancel)
+            return
+        self._insist(wait_briefly, transfer)
+        if not transfer.done:
+            self._pipe.send(("wrong", f"`with` left {transfer_id} in flight"))
+
+    def fork(self, linger, patience):
+        def close():
+            self._end.close()
+            self._pipe.close()  # by which the supervisor learns of our death
+
+        if what := misuse_in_a_child(self._calls(), close, linger, patience):
+            self._pipe.send(("problem", f"in a forked child: {what}"))
+
+    def find(self, address, patience):
+        """Dial a peer whose name still leads to its old address."""
+
+        def dial():
+            deadline = time.monotonic() + patience
+            while (left := deadline - time.monotonic()) > 0:
+                with suppress(TransferError, TimeoutError):  # as when it dies again
+                    return self._end.connect(address, timeout=left)
+            self._inbox.put(("not_found", address))
+
+        threading.Thread(target=dial, daemon=True).start()
+
+    def not_found(self, address):
+        self._pipe.send(("problem", f"{address} was not found after it moved"))
 
     def collect(self):
         for transfer in self._end.finished():
@@ -163,6 +209,35 @@ class Worker:
         }
         self._pipe.send(("answer", counts))
 
+    def _calls(self):
+        """What a forked child tries. As a generator, this sees the transfers as the child does."""
+        yield from (self._end.status, self._end.finished)
+        if self._sending:
+            yield partial(self._end.send, "forked", None, [0], 1)
+        else:
+            yield partial(self._end.expect, "forked", [0], 1)
+        for _, _, transfer in self._live.values():
+            if "in flight" in repr(transfer):
+                yield from (transfer.cancel, partial(transfer.wait, 0))
+                if self._sending:
+                    yield partial(transfer.ready, SPEC.num_layers - 1)
+
+    def _insist(self, function, *args):
+        """Call until no Ctrl-C interrupts it."""
+        while True:
+            try:
+                return self._interrupts.call(function, *args)
+            except KeyboardInterrupt:
+                self._pipe.send(("interrupted", function.__name__))
+
+    def _ready(self, transfer, layer):
+        try:
+            self._interrupts.call(transfer.ready, layer)
+        except KeyboardInterrupt:
+            self._pipe.send(("interrupted", "ready"))
+            with suppress(ValueError):  # it had happened
+                transfer.ready(layer)
+
     def _arrived(self, job, blocks, transfer):
         expected = content(job.id, len(blocks)).copy()
         expected[:, : job.skip] = expected[:, job.tokens :] = POISON
@@ -189,6 +264,7 @@ def _text(path):
 
 def main(pipe, setup):
     logging.basicConfig(level=logging.ERROR)
+    setup.files.become_the_resolver()
     limits.REMEMBERED = REMEMBERED
     if not setup.fencing:
         Machine.fail = fail_without_fencing

@@ -201,8 +201,9 @@ class Client:
         self._refuse_if_draining()
 
     def _expect(self, id: str, table: Table, timeout: float) -> None:
-        expect = self._checker.daemon.receiver.expect
-        self._transfers.append(expect(id, table, self._num_tokens, self._cached, timeout))
+        receiver, count = self._checker.daemon.receiver, self._num_tokens
+        transfer = receiver.expect(id, table, count, skip_tokens=self._cached, timeout=timeout)
+        self._transfers.append(transfer)
 
     def _wait(self) -> None:
         if not self._transfers:

@@ -46,7 +46,7 @@ class _Program:
         requests = []
         for length, table in zip(lengths, self._allocate(lengths), strict=True):
             self._pattern.fill(id := uuid.uuid4().hex, table, length)
-            sent = self._client.send(id, self._to, table, length, PATIENCE, tag=self._lane)
+            sent = self._client.send(id, self._to, table, length, timeout=PATIENCE, tag=self._lane)
             requests.append((sent, table, length))
         self._busy.touch()
         for layer in range(self._spec.num_layers):

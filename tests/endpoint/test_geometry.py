@@ -32,7 +32,9 @@ def send_all(host, case, to):
 
 def expect_all(host, case, source):
     for end, rank in zip(host.ranks, case.decode, strict=True):
-        end.expect("r", rank.blocks, case.num_tokens, case.skip, timeout=50, source=source)
+        end.expect(
+            "r", rank.blocks, case.num_tokens, skip_tokens=case.skip, timeout=50, source=source
+        )
 
 
 def outcomes(host):

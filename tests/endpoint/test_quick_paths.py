@@ -105,7 +105,7 @@ def test_runs_of_small_adjacent_blocks(cluster, layout):
     src = [*range(300), *range(999, 799, -1), *range(400, 700)]
     dst = [*range(500, 900), *range(100, 500)]
     sender.fill(src, 3199)
-    receiver.expect("a", dst, 3199, 5)
+    receiver.expect("a", dst, 3199, skip_tokens=5)
     sender.send("a", receiver.address, src, 3199)
     sender.ready("a")
     assert (sender.outcome("a"), receiver.outcome("a")) == ("ok", "ok")

@@ -142,7 +142,7 @@ def give_up_soon(end, id):
 
 
 def send_in_two_chunks(end, id, to):
-    end.send(id, to, SRC[:1], TOKENS, NEVER, upto=16, has_payload=True)
+    end.send(id, to, SRC[:1], TOKENS, timeout=NEVER, upto=16, has_payload=True)
     end.ready(id)
     end.transfers[id].extend(SRC, TOKENS)
     end.ready(id)

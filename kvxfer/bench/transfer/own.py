@@ -63,7 +63,9 @@ class Own(Side):
         batches = [dict([each]) for each in tables.items()] if self._one_by_one else [tables]
         spent, self.sent_bytes = [], 0
         for batch in batches:
-            took, sent = timed_send(self.endpoint, self._to, batch, self.num_tokens, self._timeout)
+            took, sent = timed_send(
+                self.endpoint, self._to, batch, self.num_tokens, timeout=self._timeout
+            )
             spent.append(took)
             self.sent_bytes += sum(transfer.nbytes for transfer in sent)
         return spent
@@ -125,7 +127,7 @@ class Own(Side):
 
     def begin(self) -> list[Transfer]:
         return [
-            self.endpoint.send(id, self._to, table, self.num_tokens, self._timeout)
+            self.endpoint.send(id, self._to, table, self.num_tokens, timeout=self._timeout)
             for id, table in self._attempt().items()
         ]
 
@@ -156,7 +158,9 @@ class Crowd(Own):
                 flying.popleft().wait()
                 self.endpoint.finished()
             id = f"{name}-{next(self._attempts)}"
-            flying.append(self.endpoint.send(id, self._to, table, self.num_tokens, self._timeout))
+            flying.append(
+                self.endpoint.send(id, self._to, table, self.num_tokens, timeout=self._timeout)
+            )
             flying[-1].ready(0)
         for transfer in flying:
             transfer.wait()

@@ -44,7 +44,7 @@ def replay(end, dialer):
 def test_a_receiver_serves_a_recorded_sender_of_version_1(cluster):
     network = Network(tcp_streams=1, peer_timeout=NEVER)
     receiver = cluster.receiver(RECORDED_SPEC, 4, network=network, checksum=True)
-    receiver.expect("a", [3, 1, 0], 5, 1, NEVER, tag="t")
+    receiver.expect("a", [3, 1, 0], 5, skip_tokens=1, timeout=NEVER, tag="t")
     receiver.api("reject", "b")
     replay(receiver, "sender")
     assert receiver.outcome("a") == "ok" and receiver.on("a", "payload") == b"first token"
@@ -55,7 +55,7 @@ def test_a_sender_serves_a_recorded_receiver_of_version_1(cluster):
     network = Network(tcp_streams=1, peer_timeout=NEVER)
     sender = cluster.sender(RECORDED_SPEC, 4, network=network, checksum=True, listen="127.0.0.1:0")
     sender.fill([0, 2, 1], 5, 7)
-    sender.send("a", None, [0, 2, 1], 5, NEVER, tag="t", has_payload=True)
+    sender.send("a", None, [0, 2, 1], 5, timeout=NEVER, tag="t", has_payload=True)
     sender.on("a", "set_payload", b"first token")
     sender.api("reject", "b")
     replay(sender, "receiver")

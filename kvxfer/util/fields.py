@@ -71,8 +71,6 @@ def parse(field: Field, source: str, value: Any) -> Any:
         hint = nearest(text, names)
         raise ValueError(f"{source} must be one of {', '.join(names)}, not {value!r}{hint}")
     if kind is bool:
-        if value is None:  # which could be meant as the default, and must not turn a check off
-            raise ValueError(f"{name} must be True or False, not None")
         return truth(value, source)
     if kind in (int, float):
         with suppress(ValueError):
@@ -124,6 +122,8 @@ def _check(field: Field, name: str, value: Any) -> Any:
     if kind is int:
         return checks.integer(name, value, about["low"], about["high"])
     if kind is bool:
+        if value is None:  # which could be meant as the default, and must not turn a check off
+            raise ValueError(f"{name} must be True or False, not None")
         return checks.flag(name, value)
     if kind is float:
         value = checks.plain(value)

@@ -58,15 +58,16 @@ def test_the_block_leaves_a_success_alone(rig):
 def interrupt_the_leaving(end, id):
     """The transfer cannot end before the handler has run, as another thread has the lock."""
     reactor, transfer = end.end._endpoint.reactor, end.transfers[id]
-    handled = threading.Event()
+    handled = []
 
     def handler(*_):
-        handled.set()
-        raise KeyboardInterrupt
+        if not handled:
+            handled.append(True)
+            raise KeyboardInterrupt
 
     def interrupt(_):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        handled.wait(30)
+        """Repeatedly, as Python misses a signal that comes just before it blocks."""
+        until(lambda: handled or signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
 
     def cancel_late(transfer):
         end.end._endpoint.cancel = cancel

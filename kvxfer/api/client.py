@@ -17,8 +17,7 @@ def attach(path: str | os.PathLike[str], timeout: float = 0) -> "Client":
     """
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"path must name the daemon's socket, not {path!r}")
-    memory, endpoint = attach_to(Path(path), _patience(timeout))
-    return Client(KVCache(memory), endpoint)
+    return attach_to(Path(path), _patience(timeout), lambda pool, end: Client(KVCache(pool), end))
 
 
 class Client(Sends[AttachedEndpoint], Receives[AttachedEndpoint]):
@@ -33,7 +32,7 @@ class Client(Sends[AttachedEndpoint], Receives[AttachedEndpoint]):
     """
 
     def __init__(self, cache: KVCache, endpoint: AttachedEndpoint) -> None:
-        super().__init__(cache, endpoint, cache.memory.owner)  # which the tensors hold too
+        super().__init__(cache, lambda: endpoint, cache.memory.owner)  # which tensors hold too
         self.role = "prefill" if endpoint.sending else "decode"
         """`"prefill"` or `"decode"`. A call that belongs to the other role raises ValueError."""
 

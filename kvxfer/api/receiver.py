@@ -52,4 +52,4 @@ class Receiver(Receives[ReceivingEndpoint]):
         options = Options(
             listen, transport, secret, insecure, checksum, network, registry, trace, copy_at_end
         )
-        super().__init__(cache, ReceivingEndpoint(cache, options, on_offer))
+        super().__init__(cache, lambda: ReceivingEndpoint(cache, options, on_offer))

@@ -51,7 +51,7 @@ class Sender(Sends[SendingEndpoint]):
     ) -> None:
         secret = secret_from(secret, secret_file)
         options = Options(listen, transport, secret, insecure, checksum, network, registry, trace)
-        super().__init__(cache, SendingEndpoint(cache, options))
+        super().__init__(cache, lambda: SendingEndpoint(cache, options))
 
     def reject(self, id: str, why: str = "") -> None:
         """Say that an id will not be sent, so that receivers which ask for it fail at once."""

@@ -3,7 +3,7 @@
 import atexit
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -12,6 +12,7 @@ from kvxfer.cache.kvcache import KVCache
 from kvxfer.control.auth import Secret
 from kvxfer.endpoint.arguments import expect_request, read_addresses, send_request
 from kvxfer.endpoint.interface import Endpoint
+from kvxfer.endpoint.opening import opened
 from kvxfer.endpoint.transfer import Offer, Transfer, slots_of
 from kvxfer.plan.tables import Blocks
 from kvxfer.protocol.messages import Tag
@@ -21,18 +22,22 @@ E = TypeVar("E", bound=Endpoint)
 
 
 class View(Generic[E]):
-    def __init__(self, cache: KVCache, endpoint: E, in_use_with: object = None) -> None:
+    def __init__(self, cache: KVCache, start: Callable[[], E], in_use_with: object = None) -> None:
         """The endpoint closes by itself once `in_use_with`, or else this view, is garbage."""
+
+        def adopt() -> E:
+            endpoint, user = start(), self if in_use_with is None else in_use_with
+            self._if_dropped = weakref.finalize(user, _dropped, weakref.ref(endpoint))
+            self._if_dropped.atexit = False
+            return endpoint
+
+        self._endpoint = opened(adopt)
         self.cache = cache
         """The pool that blocks are sent from or received into."""
-        self.address = endpoint.address
+        self.address = self._endpoint.address
         """Where peers reach this endpoint, as "host:port". It is None if it does not listen."""
-        self._endpoint = endpoint
         if type(self).close is not View.close:  # a subclass has more to close, so it is kept
             atexit.register(self.close)
-        user = self if in_use_with is None else in_use_with
-        self._if_dropped = weakref.finalize(user, _dropped, weakref.ref(endpoint))
-        self._if_dropped.atexit = False
 
     @property
     def healthy(self) -> bool:
@@ -75,7 +80,8 @@ class View(Generic[E]):
     def drain(self, timeout: float = 30) -> bool:
         """Refuse new transfers, and wait up to `timeout` seconds for those in flight.
 
-        Returns whether all have ended. New transfers fail as `closed` from here on.
+        Returns whether all have ended. It waits for their callbacks too.
+        New transfers fail as `closed` from here on.
         """
         return self._endpoint.drain(checks.patience(timeout))
 
@@ -85,8 +91,8 @@ class View(Generic[E]):
         Leaving a `with` block calls it, and so does the interpreter's exit. A `Client` also waits
         for the GPU and frees its blocks: the tensors stay mapped, but are other programs' now.
 
-        A signal handler or a callback may call it. From a logging hook it raises RuntimeError, as
-        it cannot wait there. In a forked child it does nothing.
+        It waits for the callbacks that are due, unless one blocks for 5 s. A signal handler or a
+        callback may call it. In a forked child it does nothing.
         """
         self._endpoint.close()
         self._if_dropped.detach()

@@ -26,6 +26,7 @@ from kvxfer.control.rpc import RpcClient
 from kvxfer.endpoint.callbacks import Callbacks
 from kvxfer.endpoint.handles import Handle
 from kvxfer.endpoint.interface import Endpoint
+from kvxfer.endpoint.opening import C, opened
 from kvxfer.endpoint.stream import Progress, StreamOrder
 from kvxfer.endpoint.transfer import Offer, Transfer
 from kvxfer.errors import TransferError, printable
@@ -42,8 +43,8 @@ _PATIENCE_SECONDS = 10.0  # for an answer that the daemon gives at once
 _STARTUP_SECONDS = 120  # a daemon has its socket before it has torch and its pool
 
 
-def attach_to(path: Path, timeout: float) -> tuple[Memory, "AttachedEndpoint"]:
-    """Return the daemon's pool and endpoint, waiting up to `timeout` seconds for it to start."""
+def attach_to(path: Path, timeout: float, wrap: Callable[[Memory, "AttachedEndpoint"], C]) -> C:
+    """Wrap the daemon's pool and endpoint, waiting up to `timeout` seconds for it to start."""
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -56,7 +57,8 @@ def attach_to(path: Path, timeout: float) -> tuple[Memory, "AttachedEndpoint"]:
     descriptors = iter(greeted.descriptors)
     try:
         memory = map_pool(greeted.answer.pool, descriptors.__next__)
-        return memory, AttachedEndpoint(path, greeted, memory, [map_host(fd) for fd in descriptors])
+        table = [map_host(fd) for fd in descriptors]
+        return opened(lambda: wrap(memory, AttachedEndpoint(path, greeted, memory, table)))
     except BaseException:
         for fd in descriptors:
             os.close(fd)

@@ -79,7 +79,7 @@ class Reactor(_core.Lock):
 
     @property
     def can_wait(self) -> bool:
-        """False where waiting for the control thread would deadlock, as in a logging hook."""
+        """False where waiting for the control thread would deadlock, as in a finalizer."""
         return not (self.held or threading.current_thread() is self.thread)
 
     def lend_gil(self, work: Callable[[], None]) -> None:
@@ -178,8 +178,8 @@ class Reactor(_core.Lock):
     def join(self) -> None:
         if not self.can_wait:
             raise RuntimeError(
-                "the endpoint is closing, but a logging hook or a finalizer that runs inside "
-                "kvxfer cannot wait for that: call `close` again from elsewhere"
+                "the endpoint is closing, but code that runs inside kvxfer, such as a finalizer, "
+                "cannot wait for that: call `close` again from elsewhere"
             )
         self._ended.wait()  # an interrupted `Thread.join` would take the thread for ended
         self.thread.join()

@@ -10,7 +10,8 @@ from kvxfer.util.latch import Latch
 from kvxfer.util.logs import Shielded
 
 log = Shielded(logging.getLogger("kvxfer"))
-_PATIENCE_SECONDS = 5.0  # a callback may be waiting for a lock that the closing thread holds
+_PATIENCE_SECONDS = 5.0  # for one callback, which may need a lock that the closing thread holds
+_THREAD_NAME = "kvxfer-callbacks"
 
 
 class Callbacks:
@@ -20,17 +21,29 @@ class Callbacks:
         self._queue: SimpleQueue[tuple[Callable[[Any], object], Any] | None] = SimpleQueue()
         self.put = self._queue.put
         """Takes a callback and its argument, as a pair."""
-        self._ended = Latch()
-        self._thread = threading.Thread(target=self._run, name="kvxfer-callbacks", daemon=True)
+        self._ended, self._calls = Latch(), 0
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         """End the thread, after the callbacks that are due."""
         self.put(None)
 
+    def flush(self, seconds: float) -> None:
+        """Wait for the callbacks that are due."""
+        self.put((Latch.set, flushed := Latch()))
+        if not _in_a_callback() and self._ended.add(flushed.set):
+            flushed.wait(seconds)
+            self._ended.remove(flushed.set)
+
     def join(self) -> None:
-        if threading.current_thread() is not self._thread and self._ended.wait(_PATIENCE_SECONDS):
-            self._thread.join()
+        """After `stop`: wait for the thread, for as long as it gets on."""
+        while not _in_a_callback():
+            calls = self._calls
+            if self._ended.wait(_PATIENCE_SECONDS):
+                return self._thread.join()
+            if calls == self._calls:
+                return log.warning("closing without waiting any longer for a callback that blocks")
 
     def _run(self) -> None:
         while due := self._queue.get():
@@ -38,5 +51,11 @@ class Callbacks:
                 due[0](due[1])
             except BaseException:
                 log.exception("a callback failed")
+            self._calls += 1
             del due  # which may be all that keeps a dropped endpoint open
         self._ended.set()
+
+
+def _in_a_callback() -> bool:
+    """Of any endpoint, as two callbacks may each close the other's."""
+    return threading.current_thread().name == _THREAD_NAME

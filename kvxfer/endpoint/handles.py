@@ -37,7 +37,7 @@ class Handles:
         self.live: dict[str, Handle] = {}
         self._used: OrderedDict[str, None] = OrderedDict()
         self.finished, self._keep_finished = Finished(), keep_finished
-        self._reservations = Reservations(pool)
+        self.reservations = Reservations(pool)
 
     def used(self, transfer_id: str) -> str | None:
         """Say why an id cannot be taken, if it cannot."""
@@ -59,7 +59,7 @@ class Handles:
         """For `new`. Raises ValueError if another receive is writing one of its blocks."""
         if request.layer is not None:
             return []
-        return self._reservations.reserve(request.tables, request.num_tokens, request.skip)
+        return self.reservations.reserve(request.tables, request.num_tokens, request.skip)
 
     def new(
         self,
@@ -84,7 +84,7 @@ class Handles:
             if len(self._used) > limits.REMEMBERED:
                 self._used.popitem(last=False)
             if handle.reserved:
-                self._reservations.release(handle.reserved)
+                self.reservations.release(handle.reserved)
             transfer.error, transfer.seconds = error, time.monotonic() - handle.called_at
             if handle.listed:
                 self.finished.add(handle.completion, transfer)

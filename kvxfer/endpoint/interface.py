@@ -132,10 +132,14 @@ class Endpoint(ABC):
     def drain(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         self.reactor.run(self._refuse_new, TransferError("closed", "the endpoint is draining"))
-        return all(
+        drained = all(
             handle.completion.wait(max(deadline - time.monotonic(), 0))
             for handle in list(self._handles.live.values())
         )
+        with self.reactor:  # by now, each transfer that has ended has queued its callbacks
+            pass
+        self.callbacks.flush(max(deadline - time.monotonic(), 0))
+        return drained
 
     def close(self) -> None:
         """The control thread does the work, so it gets done even if the caller is interrupted.

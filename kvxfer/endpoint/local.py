@@ -340,6 +340,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
         with self.reactor:
             for handle in list(self._handles.live.values()):
                 self._give_up(handle)
+            self._handles.reservations.unshare()  # with any that a crash has left behind
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -35,6 +35,7 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
         block. The caller removes each."""
         self._on_offer, self._accept = on_offer, accept
         self._driver.handlers[Offered] = self._offered
+        self._handles.reservations.share(cache.memory)
         self._start()
 
     def expect(self, request: ExpectRequest, gated: bool | None = None) -> Transfer:

@@ -1,13 +1,19 @@
 """Keeps two receives out of one block."""
 
+import os
+import weakref
 from typing import Any
 
 import numpy as np
 
-from kvxfer.cache.memory import Placement
+from kvxfer.cache.memory import Memory, Placement
 from kvxfer.cache.overlap import groups_sharing_memory
 from kvxfer.plan.segments import Tables
 from kvxfer.plan.tables import used_entries
+
+_sharing: list[weakref.ref["Reservations"]] = []
+"""Those of this process's receivers. A list, as threads change it with no common lock."""
+os.register_at_fork(after_in_child=_sharing.clear)
 
 
 class Reservations:
@@ -20,11 +26,20 @@ class Reservations:
     def __init__(self, pool: Placement) -> None:
         self._groups = groups = pool.spec.held_groups
         self._marks = [np.zeros(pool.num_blocks, np.int32) for _ in groups]
+        self._pool: object = None
         sharing = groups_sharing_memory(pool)
         self._rivals = [
             [i for i, other in enumerate(groups) if other is g or other.name in sharing[g.name]]
             for g in groups
         ]
+
+    def share(self, memory: Memory) -> None:
+        """Until `unshare`, keep clear of the other receivers of this pool, as they do of us."""
+        self._pool = memory.addresses, memory.placement
+        _sharing.append(weakref.ref(self, _sharing.remove))
+
+    def unshare(self) -> None:
+        self._pool = None
 
     def reserve(self, tables: Tables, num_tokens: int, skip_tokens: int) -> list[Any]:
         """Return what `release` takes. Raise ValueError, holding nothing, if a block is taken."""
@@ -41,6 +56,8 @@ class Reservations:
                 twice = marks[ids] != order
                 if np.count_nonzero(twice):
                     raise ValueError(f"blocks lists block {ids[twice][0]} twice")
+            if len(_sharing) > 1:  # after marking, so that of two at once, one sees the other
+                self._check_others(held)
             if 0 < skip_tokens < num_tokens:
                 self._check_prefixes(tables, skip_tokens, held)
         except BaseException:
@@ -57,6 +74,15 @@ class Reservations:
             names = f"{self._groups[rival].name!r} and {self._groups[len(held)].name!r}"
             return ValueError(f"blocks lists block {block} twice: {names} share memory")
         return ValueError(f"block {block} is being written by another transfer")
+
+    def _check_others(self, held: list[Any]) -> None:
+        for other in [each() for each in _sharing.copy()] if self._pool else ():
+            if other is None or other is self or other._pool != self._pool:  # noqa: SLF001
+                continue
+            for ids, rivals in zip(held, self._rivals, strict=True):
+                for rival in rivals:
+                    if len(taken := ids[other._marks[rival][ids] != 0]):  # noqa: SLF001
+                        raise ValueError(f"block {taken[0]} is being written by another receiver")
 
     def _check_prefixes(self, tables: Tables, skip_tokens: int, held: list[Any]) -> None:
         """A receive must not write over the tokens that it skips."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Generator, Iterable, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from kvxfer.control.reactor import Reactor
 from kvxfer.endpoint import awaiting
@@ -169,21 +169,12 @@ class Transfer:
         elif not self._when_done(partial(self._owner.callbacks.put, (callback, self))):
             callback(self)
 
-    def __enter__(self) -> Self:
-        return self
+    if TYPE_CHECKING:
 
-    def __exit__(self, *_: object) -> None:
-        interruption: BaseException | None = None
-        while not (self._completion.is_set or self._owner.reactor.inherited):
-            try:
-                self.cancel()
-                self._wait(checks.patience(None))
-            except BaseException as error:
-                if not self._owner.reactor.can_wait or isinstance(error, RecursionError):
-                    raise
-                interruption = error
-        if interruption:
-            raise interruption
+        def __enter__(self) -> Self: ...
+        def __exit__(self, *_: object) -> None: ...
+    else:
+        __enter__, __exit__ = _core.with_block_methods()
 
     async def __aenter__(self) -> Self:
         return self
@@ -223,11 +214,19 @@ class Transfer:
         outcome = self.error.reason if self.error else "ok"
         return f"<Transfer {self.id!r}: {outcome if self._completion.is_set else 'in flight'}>"
 
+    def _make_safe(self) -> bool:
+        """`__exit__` calls this until it returns. False means that waiting would deadlock."""
+        reactor = self._owner.reactor
+        if self._completion.is_set or reactor.inherited:
+            return True
+        self.cancel()
+        return self._wait(checks.patience(None) if reactor.can_wait else 0)
+
     def _wait(self, seconds: float) -> bool:
         reactor, completion = self._owner.reactor, self._completion
         reactor.check_process()
         if seconds and not reactor.can_wait:
-            raise RuntimeError("a logging hook or a finalizer that runs inside kvxfer cannot wait")
+            raise RuntimeError("code that runs inside kvxfer, such as a finalizer, cannot wait")
         if seconds > _SHORT_WAIT_SECONDS:
             reactor.poll_until(lambda: completion.is_set)
         return completion.wait(seconds)

@@ -1,12 +1,15 @@
 """The program's own code, when kvxfer calls it: callbacks and logging."""
 
 import logging
+import logging.handlers
 import queue
+import time
 
 import pytest
 
+from kvxfer.endpoint import callbacks
 from tests.endpoint.faults.support import NEVER
-from tests.harness.endpoints import PATIENCE
+from tests.harness.endpoints import PATIENCE, until
 from tests.host.programs import TABLE, TOKENS, new_id
 
 
@@ -79,7 +82,7 @@ def break_logging(_, kind):
 
 @pytest.mark.parametrize("rig", ["embedded"], indirect=True)
 @pytest.mark.parametrize("role", ["sender", "receiver"])
-@pytest.mark.parametrize("kind", [RuntimeError, SystemExit])
+@pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
 def test_logging_that_raises_changes_no_outcome(rig, role, kind):
     program, peer = rig.start(role)
     program.run(break_logging, kind)
@@ -106,7 +109,7 @@ def fields_of_a_record(end):
     on_each_record(records.append)
     with end.end.expect("named", TABLE, TOKENS):
         pass
-    return [(each.transfer, each.module) for each in records]
+    return [(each.transfer, each.module) for each in until(lambda: records)]
 
 
 @pytest.mark.parametrize("rig", ["embedded"], indirect=True)
@@ -114,21 +117,62 @@ def test_a_record_factory_may_set_the_fields_that_kvxfer_sets(rig):
     assert rig.start("receiver")[0].run(fields_of_a_record) == [("named", "local")]
 
 
-def block_in_a_logging_hook(end):
-    def hook(_):
+def block_in_a_record_factory(end):
+    def factory(*args, **kwargs):
         for call in other.wait, end.end.close:
             try:
                 call()
             except RuntimeError:
                 refused.append(call.__name__)
+        return logging.LogRecord(*args, **kwargs)
 
-    refused, other = [], end.end.expect("other", [9], 1, timeout=NEVER)
-    on_each_record(hook)
-    end.end.expect("logged", TABLE, TOKENS).cancel()
+    refused, other = [], end.transfers[list(end.transfers)[-1]]
+    logging.getLogger("kvxfer").setLevel(logging.DEBUG)
+    logging.setLogRecordFactory(factory)
+    end.end.expect("logged", [9], 1).cancel()
     end.end.close()
     return refused[:2], other.done
 
 
 @pytest.mark.parametrize("rig", ["embedded"], indirect=True)
-def test_a_logging_hook_that_would_deadlock_gets_an_error(rig):
-    assert rig.start("receiver")[0].run(block_in_a_logging_hook) == (["wait", "close"], True)
+def test_a_hook_that_would_deadlock_gets_an_error(rig):
+    program, _ = rig.start("receiver")
+    rig.begin()
+    assert program.run(block_in_a_record_factory) == (["wait", "close"], True)
+
+
+def close_with_the_log_locked(end):
+    """As a signal handler does that has interrupted one of the program's own log calls."""
+    records = queue.SimpleQueue()
+    handler = logging.handlers.QueueHandler(records)
+    logging.getLogger("kvxfer").addHandler(handler)
+    logging.getLogger("kvxfer").setLevel(logging.DEBUG)
+    with handler.lock:
+        done = close_and_look(end)
+    return done, records.get(timeout=PATIENCE / 2).name
+
+
+@pytest.mark.parametrize("rig", ["embedded"], indirect=True)
+def test_a_log_handler_that_is_locked_delays_only_its_records(rig):
+    program, _ = rig.start("receiver")
+    rig.begin()
+    assert program.run(close_with_the_log_locked) == (True, "kvxfer")
+
+
+def callbacks_run_by(end, call):
+    def slow(transfer):
+        time.sleep(0.02)
+        ran.append(transfer)
+
+    ran, callbacks._PATIENCE_SECONDS = [], 1
+    for block in range(70):
+        transfer = end.end.expect(new_id(), [block % 30], 1, timeout=NEVER)
+        transfer.add_done_callback(slow)
+        transfer.__exit__()
+    getattr(end.end, call)()
+    return len(ran)
+
+
+@pytest.mark.parametrize("call", ["drain", "close"])
+def test_the_callbacks_that_are_due_have_run_after(rig, call):
+    assert rig.start("receiver")[0].run(callbacks_run_by, call) == 70

@@ -149,3 +149,21 @@ def test_arguments_after_num_tokens_work_by_position_and_warn(rig):
 
 def sizes(end):
     return {id: transfer.nbytes for id, transfer in end.transfers.items()}
+
+
+def expect_at_a_second_receiver(end, id):
+    with kvxfer.Receiver(end.cache) as second:
+        with pytest.raises(ValueError, match="another receiver"):
+            second.expect("clashes", [9, TABLE[0]], TOKENS)
+        second.expect("apart", [9], 1)
+        with pytest.raises(ValueError, match="another receiver"):
+            end.end.expect("clashes", [9], 1)
+        end.transfers[id].__exit__()
+        return not second.expect("after", TABLE, TOKENS).done
+
+
+@pytest.mark.parametrize("rig", ["embedded"], indirect=True)
+def test_two_receivers_of_one_pool_keep_out_of_each_others_blocks(rig):
+    program, _ = rig.start("receiver")
+    assert program.run(expect_at_a_second_receiver, rig.begin())
+    rig.move()

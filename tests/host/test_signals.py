@@ -6,39 +6,39 @@ import os
 import random
 import signal
 import threading
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
+import kvxfer
 from kvxfer.native import _core
 from tests.endpoint.faults.support import NEVER
-from tests.harness.endpoints import Remote
-from tests.host.programs import TABLE, TOKENS, new_id
+from tests.harness.endpoints import Remote, until
+from tests.host.programs import TABLE, TOKENS, held, new_id
 
 
 def churn(end, to, handler):
     """Begin and end transfers, until a signal's handler raises at a random moment."""
     signal.signal(signal.SIGALRM, handler)
-    transfer = None
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-3))
         for _ in range(1_000_000):
             if to:
-                transfer = end.end.send(new_id(), to, TABLE, TOKENS, timeout=NEVER)
-                transfer.ready(0)
+                with end.end.send(new_id(), to, TABLE, TOKENS, timeout=NEVER) as transfer:
+                    transfer.ready(0)
             else:
-                transfer = end.end.expect(new_id(), TABLE, TOKENS, timeout=NEVER)
-            transfer.renew(NEVER)
-            with transfer:
-                end.end.finished()
+                with end.end.expect(new_id(), TABLE, TOKENS, timeout=NEVER) as transfer:
+                    transfer.renew(NEVER)
+            end.end.finished()
     except KeyboardInterrupt:
-        if transfer:
-            transfer.__exit__()
-        return True
+        with end.end._endpoint.reactor:
+            return not end.end._endpoint._handles.live
     return False
 
 
 def survive_ctrl_c(end, to):
-    return all(churn(end, to, signal.default_int_handler) for _ in range(500))
+    return all(churn(end, to, signal.default_int_handler) for _ in range(2000))
 
 
 def close_in_a_handler(end, to):
@@ -66,6 +66,23 @@ def test_a_signal_handler_can_close(rig, role):
         assert program.run(close_in_a_handler, peer.address)
         rig.open()
     rig.move()
+
+
+def interrupt_constructors(end, path):
+    make = partial(kvxfer.attach, path) if path else partial(kvxfer.Receiver, end.cache)
+    end.close()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(100):
+        with suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3))
+            for _ in range(10_000):
+                make().close()
+
+
+def test_ctrl_c_in_a_constructor_leaves_no_thread(rig):
+    program, _ = rig.start("receiver")
+    program.run(interrupt_constructors, rig.daemons and rig.daemons.folder / "decode")
+    until(lambda: program.run(held)["names"] == ["MainThread"])
 
 
 def in_a_process(function):

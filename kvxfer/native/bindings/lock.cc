@@ -25,7 +25,10 @@ class Lock {
   unsigned depth() const { return held() ? depth_ : 0; }
 
   bool enter() {
-    if (birthplace.inherited()) return PyErr_SetString(PyExc_ValueError, Birthplace::kRefusal), false;
+    if (birthplace.inherited()) {
+      PyErr_SetString(PyExc_ValueError, Birthplace::kRefusal);
+      return false;
+    }
     if (held()) return ++depth_;
     SignalPause pause;
     if (!pause.begin()) return false;

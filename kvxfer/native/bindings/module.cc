@@ -89,7 +89,7 @@ NB_MODULE(_core, m) {
       .def("until_readable", &Poller::until_readable, "fd"_a, "deadline_ns"_a, WithoutGil())
       .def("until_next_round", &Poller::until_next_round, "seen"_a, "deadline_ns"_a, WithoutGil());
   for (auto bind : {bind_events, bind_device, bind_progress, bind_packets, bind_planner,
-                    bind_channel, bind_rdma, bind_lock}) {
+                    bind_channel, bind_rdma, bind_lock, bind_with_block}) {
     bind(m);
   }
 }

@@ -32,7 +32,7 @@ def environment(folder):
     """The variables with which `python -P` and its children import the kvxfer in a folder."""
     settings = ("KVXFER_", "KVCACHE_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
-    path = os.pathsep.join(map(str, [HERE / "startup", folder, ROOT]))
+    path = os.pathsep.join(map(str, [ROOT / "tests/harness/startup", folder, ROOT]))
     return kept | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
 
 

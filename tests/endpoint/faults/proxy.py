@@ -41,8 +41,14 @@ class Relay:
                 for each in near, far:
                     each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self.connections.append((near, far))
-                for way in (near, far, True), (far, near, False):
-                    threading.Thread(target=self._pump, args=way, daemon=True).start()
+                threading.Thread(target=self._serve, args=(near, far), daemon=True).start()
+
+    def _serve(self, near, far):
+        back = threading.Thread(target=self._pump, args=(far, near, False), daemon=True)
+        with near, far:  # closed once neither pump can use a descriptor that is reused
+            back.start()
+            self._pump(near, far, True)
+            back.join()
 
     def _pump(self, source, sink, forward):
         with suppress(OSError):
@@ -52,7 +58,6 @@ class Relay:
                 self.flowing.wait()
                 sink.sendall(data)
         _shut(source, sink)
-        source.close()
 
 
 class Proxy:

@@ -71,12 +71,22 @@ def test_a_signal_handler_can_close(rig, role):
 def interrupt_constructors(end, path):
     make = partial(kvxfer.attach, path) if path else partial(kvxfer.Receiver, end.cache)
     end.close()
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    pressed = []
+
+    def handler(*_):
+        pressed.append(True)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, handler)
     for _ in range(100):
+        pressed.clear()
         with suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3))
             for _ in range(10_000):
                 make().close()
+                # Python drops an exception in a weak reference's callback, and threads have one.
+                if pressed:
+                    break
 
 
 def test_ctrl_c_in_a_constructor_leaves_no_thread(rig):

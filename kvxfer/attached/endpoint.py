@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -231,8 +230,7 @@ class AttachedEndpoint(Endpoint):
 
     def garbled(self, error: BaseException) -> None:
         """Our books may be wrong, so the daemon ends all of our transfers, and then says `Bye`."""
-        ours = threading.current_thread() is self.reactor.thread
-        what = "a background thread failed" if ours else "a call was cut short"
+        what = self._what_crashed()
         self._fail(TransferError("internal", f"{what}: {error!r}"))
         self._daemon.send(messages.Abort())
         self.reactor.soon(self._daemon.flush)
@@ -261,11 +259,10 @@ class AttachedEndpoint(Endpoint):
         arguments = request.id, request.to, tables_to_wire(request.tables), *request[3:8]
         with self.reactor.whole:
             slot = self.progress.open(request.upto)
-            handle = self._handles.new(self, request, completion, slot)
-            self._handles.live[request.id] = handle
+            transfer = self._handles.add(self, request, completion, slot)
             self._daemon.send(messages.Send(arguments, slot.slot, slot.generation))
             self._owned.use(request.id, blocks)
-        return handle.transfer
+        return transfer
 
     def _expect(self, request: ExpectRequest, completion: Latch, _: None) -> Transfer:
         self._handles.check_id(id := request.id)
@@ -275,14 +272,12 @@ class AttachedEndpoint(Endpoint):
             return self._refuse(request, completion, None, error)
         mark, arguments = self._order.mark(), (id, tables_to_wire(request.tables), *request[2:7])
         with self.reactor.whole:
-            reserved = self._handles.reserve(request)
-            handle = self._handles.new(self, request, completion, None, reserved)
-            self._handles.live[id] = handle
+            transfer = self._handles.add(self, request, completion)
             if mark:
                 self._order.waiting[mark] = partial(self._daemon.send, messages.OpenGate(id))
             self._daemon.send(messages.Expect(arguments, gated=bool(mark)))
             self._owned.use(id, blocks)
-        return handle.transfer
+        return transfer
 
     def _extend(self, request: SendRequest) -> None:
         blocks = self._owned.check_tables(request.tables, request.num_tokens, 0, request.upto)

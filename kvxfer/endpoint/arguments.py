@@ -12,11 +12,9 @@ from kvxfer.plan.tables import Blocks, read_tables, used_entries
 from kvxfer.protocol.messages import Tag, check_tag
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
 from kvxfer.util import checks
-from kvxfer.util.limits import MAX_PEERS, MAX_TOKENS
+from kvxfer.util.limits import MAX_PEERS, MAX_TABLE_ENTRIES, MAX_TOKENS
 
 Addresses = str | Sequence[str] | None
-MAX_TABLE_ENTRIES = 32_000_000
-"""Of all groups together. At 4 bytes each they fit one message, with room for its other fields."""
 
 
 def send_request(

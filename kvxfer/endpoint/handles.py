@@ -55,26 +55,32 @@ class Handles:
         handle = self.live.get(transfer.id)
         return handle if handle and handle.transfer is transfer else None
 
-    def reserve(self, request: ExpectRequest) -> list[Any]:
-        """For `new`. Raises ValueError if another receive is writing one of its blocks."""
-        if request.layer is not None:
-            return []
-        return self.reservations.reserve(request.tables, request.num_tokens, request.skip)
+    def add(
+        self,
+        owner: Owner,
+        request: SendRequest | ExpectRequest,
+        completion: Latch,
+        slot: _core.ProgressSlot | None = None,
+    ) -> Transfer:
+        """After `check_id`. Raises ValueError if another receive is writing one of its blocks."""
+        handle = self.new(owner, request, completion, slot)
+        if isinstance(request, ExpectRequest) and request.layer is None:
+            tables, count = request.tables, request.num_tokens
+            handle.reserved = self.reservations.reserve(tables, count, request.skip)
+        self.live[request.id] = handle
+        return handle.transfer
 
     def new(
         self,
         owner: Owner,
         request: SendRequest | ExpectRequest,
         completion: Latch,
-        slot: _core.ProgressSlot | None = None,
-        reserved: list[Any] | None = None,
+        slot: _core.ProgressSlot | None,
     ) -> Handle:
-        """After `check_id`. Put it into `live`, unless it is refused and ends at once."""
+        """Return a handle that is not live and reserves nothing, as a refused transfer needs."""
         send = request if isinstance(request, SendRequest) else None
         transfer = Transfer(request.id, owner, completion, slot)
-        return Handle(
-            transfer, completion, time.monotonic(), send, slot, reserved or [], self._keep_finished
-        )
+        return Handle(transfer, completion, time.monotonic(), send, slot, [], self._keep_finished)
 
     def end(self, handle: Handle, error: TransferError | None) -> None:
         """Make a transfer done. If an exception cuts this short, it stays live for another try."""

@@ -1,6 +1,7 @@
 """`Endpoint`: all that the API, the daemon and the integrations use to move caches."""
 
 import atexit
+import threading
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -200,6 +201,10 @@ class Endpoint(ABC):
         self._handles.end(handle, error)
         if self._dropped and not self._handles.live:
             self.reactor.soon(self._close)
+
+    def _what_crashed(self) -> str:
+        ours = threading.current_thread() is self.reactor.thread
+        return "a background thread failed" if ours else "a call was cut short"
 
     # On the control thread.
 

@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -303,8 +302,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
             self.reactor.soon(self._tick)
 
     def _crashed(self, cause: BaseException) -> None:
-        ours = threading.current_thread() is self.reactor.thread
-        what = "a background thread failed" if ours else "a call was cut short"
+        what = self._what_crashed()
         self._fail(TransferError("internal", f"{what}: {cause!r}"))
         log.error(what, exc_info=cause)
 

@@ -85,9 +85,7 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
             return self._refuse(request, completion)
         mark = self._order.mark() if gated is None else 0
         with self._driver as machine:
-            reserved = self._handles.reserve(request)
-            handle = self._handles.new(self, request, completion, None, reserved)
-            self._handles.live[request.id], transfer = handle, handle.transfer
+            transfer = self._handles.add(self, request, completion)
             if mark:
                 self._order.waiting[mark] = partial(self.open_gate, transfer)
             self._wake_in(request.timeout)

@@ -48,14 +48,13 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
             bypass = request.layer is None
             peers, error = self._dialed.peers(request.to, request.timeout, bypass=bypass)
             own = _core.ProgressSlot() if slot else self.progress.open(request.upto)
-            handle = self._handles.new(self, request, completion, own)
-            self._handles.live[request.id] = handle
+            transfer = self._handles.add(self, request, completion, own)
             self._wake_in(request.timeout)
             machine.send(request, slot or Slot(own.slot, own.generation), peers, error)
         # Any other caller has layers to publish first, and would have to share the GIL.
         if threading.current_thread() is self.reactor.thread:
             self.reactor.stay_awake()
-        return handle.transfer
+        return transfer
 
     def _extend(self, request: SendRequest) -> None:
         with self._driver as machine:

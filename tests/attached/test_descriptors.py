@@ -1,6 +1,5 @@
 """A program, or its daemon, that runs out of file descriptors."""
 
-import gc
 import itertools
 import os
 import resource
@@ -12,12 +11,8 @@ from kvxfer.util.process import Child
 from tests.attached import services
 from tests.attached.services import move
 from tests.endpoint.faults import scarcity
+from tests.endpoint.faults.scarcity import held_by_process as held
 from tests.harness.endpoints import CONTEXT, PATIENCE, until
-
-
-def held():
-    gc.collect()  # a closed client's pool stays mapped for as long as its tensors live
-    return scarcity.held_by_process()
 
 
 class Program:

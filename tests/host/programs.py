@@ -1,6 +1,5 @@
 """A program under test and its peer, each in a process of its own."""
 
-import gc
 import itertools
 import os
 import threading
@@ -8,6 +7,7 @@ from pathlib import Path as File
 
 import kvxfer
 from tests.attached.services import BLOCKS
+from tests.endpoint.faults.scarcity import held_by_process
 from tests.endpoint.faults.support import NEVER, SPEC, move
 from tests.harness.endpoints import Remote, until
 
@@ -68,6 +68,10 @@ class Rig:
         until(lambda: not self.program.api("status")["transfers"], what="no transfer is left")
 
 
+def until_only_main_thread(program):
+    until(lambda: program.run(held)["names"] == ["MainThread"], what="its threads have ended")
+
+
 # These run inside the program.
 
 
@@ -90,10 +94,7 @@ def forget(end):
 
 def held(_):
     """What an endpoint that is closed and forgotten must have given back."""
-    gc.collect()
-    return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
+    return held_by_process() | {
         "mappings": File("/proc/self/maps").read_text().count("memfd:kvxfer"),
-        "threads": len(os.listdir("/proc/self/task")),
         "names": sorted(thread.name for thread in threading.enumerate()),
     }

@@ -13,7 +13,7 @@ import pytest
 import kvxfer
 from tests.endpoint.faults.support import NEVER
 from tests.harness.endpoints import until
-from tests.host.programs import TABLE, TOKENS, forget, held, new_id
+from tests.host.programs import TABLE, TOKENS, forget, held, new_id, until_only_main_thread
 
 SEED = int(os.environ.get("SEED", 0))
 SOURCE = os.path.dirname(kvxfer.__file__)
@@ -89,7 +89,7 @@ def test_the_endpoint_still_moves_a_cache_or_closes_cleanly(rig, role, name):
     program, peer = rig.start(role)
     program.close()
     program.run(forget)
-    until(lambda: program.run(held)["names"] == ["MainThread"])
+    until_only_main_thread(program)
     before, chance = program.run(held), random.Random(SEED)
     rig.open()
     rig.move()

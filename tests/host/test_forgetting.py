@@ -7,7 +7,7 @@ import pytest
 
 from kvxfer.util import limits
 from tests.harness.endpoints import until
-from tests.host.programs import TABLE, TOKENS, forget, held, new_id
+from tests.host.programs import TABLE, TOKENS, forget, held, new_id, until_only_main_thread
 
 KEPT = 4
 
@@ -18,10 +18,6 @@ def drop_the_endpoint(end, keep_the_pool=False):
         end.end, end.cache = None, end.cache if keep_the_pool else None
         gc.collect()
     return [each.category for each in caught]
-
-
-def until_only_main_thread(program):
-    until(lambda: program.run(held)["names"] == ["MainThread"], what="its threads have ended")
 
 
 @pytest.mark.parametrize("role", ["sender", "receiver"])

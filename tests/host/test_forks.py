@@ -8,6 +8,7 @@ import pytest
 
 from tests.harness.endpoints import until
 from tests.host.programs import TABLE, TOKENS
+from tests.soak.forks import is_refused
 
 
 def calls_that_a_child_gets_through(end, id, to):
@@ -39,12 +40,6 @@ def calls_that_a_child_gets_through(end, id, to):
         calls |= {"expect": lambda: view.expect("child", [5], 1), "offers": view.offers}
     if hasattr(view, "allocate"):
         calls |= {"allocate": lambda: view.allocate(1), "free": lambda: view.free([9])}
-
-    def is_refused(call):
-        try:
-            call()
-        except ValueError as error:
-            return "fork" in str(error)
 
     reader, writer = os.pipe()
     if not (pid := os.fork()):

@@ -14,8 +14,8 @@ import pytest
 import kvxfer
 from kvxfer.native import _core
 from tests.endpoint.faults.support import NEVER
-from tests.harness.endpoints import Remote, until
-from tests.host.programs import TABLE, TOKENS, held, new_id
+from tests.harness.endpoints import Remote
+from tests.host.programs import TABLE, TOKENS, new_id, until_only_main_thread
 
 
 def churn(end, to, handler):
@@ -92,7 +92,7 @@ def interrupt_constructors(end, path):
 def test_ctrl_c_in_a_constructor_leaves_no_thread(rig):
     program, _ = rig.start("receiver")
     program.run(interrupt_constructors, rig.daemons and rig.daemons.folder / "decode")
-    until(lambda: program.run(held)["names"] == ["MainThread"])
+    until_only_main_thread(program)
 
 
 def in_a_process(function):

@@ -30,14 +30,14 @@ def misuse_in_a_child(calls, close, linger, patience):
 
 def _misuse(calls, close):
     try:
-        accepted = [call for call in calls if not _is_refused(call)]
+        accepted = [call for call in calls if not is_refused(call)]
         close()
     except Exception:
         return traceback.format_exc()
     return f"{accepted} did not raise" if accepted else ""
 
 
-def _is_refused(call):
+def is_refused(call):
     try:
         call()
     except ValueError as error:

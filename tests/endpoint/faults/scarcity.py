@@ -1,5 +1,6 @@
 """Takes a process's file descriptors away. Each call runs inside that process."""
 
+import gc
 import os
 import resource
 from contextlib import suppress
@@ -25,6 +26,7 @@ def give_back():
 
 
 def held_by_process():
+    gc.collect()  # a closed client's pool stays mapped for as long as its tensors live
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),

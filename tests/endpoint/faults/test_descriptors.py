@@ -1,6 +1,5 @@
 """An endpoint whose process runs out of file descriptors, and gets them back."""
 
-import gc
 import socket
 import threading
 
@@ -10,6 +9,7 @@ from prometheus_client import CollectorRegistry
 
 import kvxfer
 from kvxfer import KVCache, Network, SetupError
+from kvxfer.control.address import parse_address
 from kvxfer.daemon.web import WebServer
 from tests.endpoint.faults import scarcity
 from tests.endpoint.faults.proxy import data_port
@@ -40,7 +40,6 @@ def give_back(end):
 
 
 def held(end):
-    gc.collect()
     return scarcity.held_by_process()
 
 
@@ -128,7 +127,7 @@ def serve_metrics(end):
 def test_listeners_with_no_descriptor_rest_serve_their_peers_and_can_be_closed(pair):
     sender, receiver = pair
     receiver.run(capture_log)
-    control_port = int(receiver.address.rpartition(":")[2])
+    control_port = parse_address(receiver.address)[1]
     ports = control_port, receiver.run(data_port), receiver.run(serve_metrics)
     receiver.run(leave_free, 0)
     waiting = [socket.create_connection(("127.0.0.1", port), PATIENCE) for port in ports * 3]

@@ -7,6 +7,7 @@ import pytest
 
 from kvxfer import Network, TransferError
 from kvxfer.control import dial_attempt
+from kvxfer.control.address import parse_address
 from kvxfer.transport import tcp
 from tests.endpoint.faults.proxy import HOST, Proxy
 from tests.endpoint.faults.support import (
@@ -55,7 +56,7 @@ def lookups(end):
 
 
 def port_of(receiver):
-    return int(receiver.address.rpartition(":")[2])
+    return parse_address(receiver.address)[1]
 
 
 def start(sender, receiver, to):

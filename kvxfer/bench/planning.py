@@ -17,6 +17,7 @@ from kvxfer.protocol.choice import Mode
 from kvxfer.settings import Network
 from kvxfer.transport import tuning
 from kvxfer.transport.base import Builder, Resources
+from kvxfer.transport.workers import Workers
 
 _REPEATS = 21
 
@@ -32,7 +33,7 @@ def measure(tokens: int, layers: int) -> dict[str, Any]:
     blocks = [table[: -(-tokens // size)] for table, size in zip(blocks, (16, 24), strict=True)]
     # No byte of a pool is touched, so addresses are enough.
     memory = Memory(layout.dst, (1 << 40,), None, None)
-    resources = Resources(memory, Network(), _core.EventQueue(), None, None, None, False)
+    resources = Resources(memory, Network(), Workers(_core.EventQueue()), None, None, None, False)
     builder, numbers = Builder(resources, layout, sending=False), tuning.pull_on_host(layout)
     native = builder.build(Mode.PULL, numbers, peer_addresses=(2 << 40,)).native
     (overlap,), spent = layout.overlaps, []

@@ -17,12 +17,13 @@ from kvxfer.transport import tuning
 from kvxfer.transport.base import Builder, Channel, Resources
 from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.transport.rdma.nic_info import merge_overlaps
+from kvxfer.transport.workers import Workers
 
 BOUNCE_KEY = 0
 
 
 class Rig(ExitStack):
-    """One worker on each side, for caches of one group.
+    """One path on each side, for caches of one group.
 
     `write` is the address of a `Write` (native/rdma/fake_verbs.cc) that plays the NIC; without
     one, direct writes are posted and dropped. `spans` are the two pools' registrations.
@@ -50,19 +51,19 @@ class Rig(ExitStack):
         self._buffers: list[_core.Buffer] = []
         self.receiver, queue, incoming = self._side(dst, None, staged, False)
         native = self.receiver.native
-        native.add(_core.rdma_receiving_worker(native, queue, incoming))
+        native.add(_core.rdma_receiving_path(native, queue, incoming))
         self.sender, queue, outgoing = self._side(
             src, None if staged else dst.addresses, staged, True
         )
         native, pools = self.sender.native, spans or (_whole(src), _whole(dst))
-        native.add(_core.rdma_sending_worker(native, queue, outgoing, incoming, *pools, max_write))
+        native.add(_core.rdma_sending_path(native, queue, outgoing, incoming, *pools, max_write))
 
     def move(self, requests: Sequence[tuple[Table, Table]], num_tokens: int) -> None:
         """Plan requests from their block tables, publish each layer, and wait for both sides."""
         (overlap,), slots = self._layout.overlaps, []
         for index, tables in enumerate(requests):
             epoch, slot = next(self._epochs), self._publisher.open(index, num_tokens)
-            self._table.native.subscribe(index, self.sender.doorbell)
+            self._table.native.subscribe(index, self._doorbell)
             slots.append(slot)
             segments = plan(overlap, range(num_tokens), *tables, 0, num_tokens)
             totals = [count_segments(overlap, range(num_tokens))]
@@ -83,7 +84,11 @@ class Rig(ExitStack):
         self, memory: Memory, peer_addresses: Sequence[int] | None, staged: bool, sending: bool
     ) -> tuple[Channel, _core.QueuePair, _core.Span]:
         device = None if memory.gpu is None else open_device(memory.gpu)
-        resources = Resources(memory, Network(), self._events, device, self._table, None, False)
+        table = self._table if sending else None
+        workers = self.enter_context(Workers(self._events, device, table))
+        if sending:
+            self._doorbell = workers.doorbell
+        resources = Resources(memory, Network(), workers, device, table, None, False)
         builder = Builder(resources, self._layout, sending=sending)
         numbers = tuning.rdma(self._layout, staged=staged)
         channel = builder.build(Mode.WRITE, numbers, peer_addresses=peer_addresses)

@@ -12,8 +12,7 @@ from kvxfer.protocol import actions
 from kvxfer.protocol.machine import own_error
 from kvxfer.protocol.peer import Peer
 from kvxfer.protocol.state import ChannelState
-from kvxfer.transport.base import Channel
-from kvxfer.transport.progress_table import ProgressTable
+from kvxfer.transport.base import Channel, Resources
 from kvxfer.util.logs import Shielded
 
 log = Shielded(logging.getLogger("kvxfer"))
@@ -30,9 +29,10 @@ class Channels:
     """Carries out the actions on channels and jobs. Used under the lock."""
 
     def __init__(
-        self, reactor: Reactor, driver: Driver[Any], meter: Meter, table: ProgressTable | None
+        self, reactor: Reactor, driver: Driver[Any], meter: Meter, resources: Resources
     ) -> None:
-        self._reactor, self._driver, self._meter, self._table = reactor, driver, meter, table
+        self._reactor, self._driver, self._meter = reactor, driver, meter
+        self._table, self._own_doorbell = resources.progress_table, resources.workers.doorbell
         self._open: dict[ChannelState, _Open] = {}
         self._by_id: dict[int, _Open] = {}
         driver.handlers |= {
@@ -81,8 +81,8 @@ class Channels:
         if not (state := peer.current or next(reversed(peer.channels.values()), None)):
             return {"transport": "", "why": "", "nics": {}}
         channel, nics = self._open[state].channel, dict[str, int]()
-        for nic, worker in zip(channel.nics, channel.native.counters(), strict=False):
-            nics[nic] = nics.get(nic, 0) + worker.nbytes
+        for nic, path in zip(channel.nics, channel.native.counters(), strict=False):
+            nics[nic] = nics.get(nic, 0) + path.nbytes
         return {"transport": channel.transport, "why": channel.why, "nics": nics}
 
     # A channel that has begun to close is left alone: its closing ends its jobs.
@@ -119,7 +119,7 @@ class Channels:
     def _subscribe(self, action: actions.Subscribe) -> None:
         assert self._table is not None
         channel = self._open[action.channel].channel
-        doorbell = channel.own_doorbell if action.own else channel.doorbell
+        doorbell = self._own_doorbell if action.own else channel.peer_doorbell
         self._table.native.subscribe(action.slot, doorbell)
 
     def _revoke(self, action: actions.Revoke) -> None:

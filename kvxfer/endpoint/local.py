@@ -44,6 +44,7 @@ from kvxfer.settings import Network
 from kvxfer.transport.base import Resources
 from kvxfer.transport.negotiation import Transports
 from kvxfer.transport.progress_table import ProgressTable
+from kvxfer.transport.workers import Workers
 from kvxfer.util import checks
 from kvxfer.util.latch import Latch
 from kvxfer.util.logs import Shielded
@@ -111,8 +112,9 @@ class LocalEndpoint(Endpoint, Generic[M]):
                 undo.callback(table.close)
             undo.callback(order.watcher.stop)
             host = self._place and self._place[0]
+            workers = undo.enter_context(Workers(order.events, order.device, table))
             resources = Resources(
-                memory, network, order.events, order.device, table, host, options.copy_at_end
+                memory, network, workers, order.device, table, host, options.copy_at_end
             )
             transports = Transports(resources, options.transport)
             undo.callback(transports.close)
@@ -124,7 +126,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
             self._machine = machine(profile)
             self._driver = driver = Driver(reactor, self._machine)
             driver.handlers[Complete] = self._complete
-            self._channels = channels = Channels(reactor, driver, meter, table)
+            self._channels = channels = Channels(reactor, driver, meter, resources)
             self._context = EndpointContext(
                 profile, reactor, driver, transports, channels, meter, self._after_offer
             )

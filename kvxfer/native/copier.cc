@@ -123,8 +123,10 @@ u64 sum_words(const char* data, u64 bytes, u32 word_bytes, u64 key) {
 
 }  // namespace
 
-Copier::Copier(Device* device) : device_(device) {
-  if (device_) workspace_ = device_->take_workspace();
+Copier::Copier(Device* device, StagingTuning staging) : device_(device), staging_(staging) {
+  if (!device_) return;
+  if (staging.scratch_bytes) scratch_ = u64(device_->allocate(staging.scratch_bytes));
+  workspace_ = device_->take_workspace();
 }
 
 Copier::~Copier() {
@@ -175,16 +177,47 @@ void Copier::for_each_launch(const Slice& slice, Mode mode, u64 dense, Run&& run
   }
 }
 
-void Copier::start(const Slice& slice, Mode mode, char* dense) {
-  if (!device_) return copy_on_host(slice, mode, u64(dense));
-  for_each_launch(slice, mode, u64(dense), [&](Launch& launch, u32, u32 layers) {
+void Copier::launch(const Slice& slice, Mode mode, u64 dense) {
+  for_each_launch(slice, mode, dense, [&](Launch& launch, u32, u32 layers) {
     device_->move(launch, layers, workspace_.stream);
   });
 }
 
+// Returns false if they are too small for that, or the driver cannot.
+bool Copier::copy_fragments(const Slice& slice, Mode mode, u64 dense) {
+  if (!staging_.batch_from || slice.frame.bytes < slice.fragments * staging_.batch_from)
+    return false;
+  batch_.dsts.clear(), batch_.srcs.clear(), batch_.sizes.clear();
+  walk(slice, mode, dense, [&](u64 src, u64 dst, u64 bytes) {
+    batch_.dsts.push_back(dst), batch_.srcs.push_back(src), batch_.sizes.push_back(bytes);
+  });
+  return device_->copy_batch(batch_, workspace_.stream);
+}
+
+// The stream's order keeps one slice out of the scratch until the one before has left it.
+void Copier::enqueue(const Slice& slice, Mode mode, u64 dense) {
+  const u64 bytes = slice.frame.bytes;
+  if (mode != kDirect && copy_fragments(slice, mode, dense)) return;
+  if (mode == kDirect || bytes > staging_.scratch_bytes) return launch(slice, mode, dense);
+  if (mode == kUnpack) device_->copy(scratch_, dense, bytes, workspace_.stream);
+  launch(slice, mode, scratch_);
+  if (mode == kPack) device_->copy(dense, scratch_, bytes, workspace_.stream);
+}
+
+Completion Copier::start(const Slice& slice, Mode mode, char* dense) {
+  if (!device_) return copy_on_host(slice, mode, u64(dense)), Completion();
+  enqueue(slice, mode, u64(dense));
+  return {*device_, workspace_.stream};
+}
+
 void Copier::copy(const Slice& slice, Mode mode, char* dense) {
-  start(slice, mode, dense);
-  if (device_) device_->synchronize(workspace_.stream);
+  if (!device_) return copy_on_host(slice, mode, u64(dense));
+  enqueue(slice, mode, u64(dense));
+  device_->synchronize(workspace_.stream);
+}
+
+void Copier::settle() {
+  if (device_) device_->settle(workspace_.stream);
 }
 
 std::vector<u64> Copier::checksum(const Slice& slice, Mode side) {

@@ -1,35 +1,46 @@
-// Copies and checksums slices where the pool lives: on the host, or by kernels on its GPU.
+// Copies and checksums slices where the pool lives: on the host, or on its GPU.
 #pragma once
 
 #include "device.h"
 #include "job.h"
+#include "tuning.h"
 
 namespace kvxfer {
 
-// Belongs to one thread, which must hold a Device::Scope.
+// One thread at a time uses it, and must hold a Device::Scope.
+//
+// A kernel that waits on PCIe keeps its SMs from the engine. So between a GPU pool and pinned
+// memory, the copy engines move the bytes, and a kernel only gathers small fragments on the device.
 class Copier {
  public:
-  explicit Copier(Device* device);
+  explicit Copier(Device* device, StagingTuning staging = {});
   ~Copier();
   Copier(const Copier&) = delete;
 
   Device* device() const { return device_; }
-  Handle stream() const { return workspace_.stream; }
 
   // `dense` is the packed side's buffer. On a GPU, `start` returns before the copy is done.
-  void start(const Slice& slice, Mode mode, char* dense = nullptr);
+  Completion start(const Slice& slice, Mode mode, char* dense = nullptr);
   void copy(const Slice& slice, Mode mode, char* dense = nullptr);
+  // After an exception: waits for whatever has been started. It needs no Scope.
+  void settle();
   // One sum for each layer of the slice: of the source for kPack, of the destination for kUnpack.
   std::vector<u64> checksum(const Slice& slice, Mode side);
   // The `bytes` at each address, one after another, read as a transfer would read them.
   std::vector<char> gather(const std::vector<u64>& addresses, u32 bytes);
 
  private:
+  void enqueue(const Slice& slice, Mode mode, u64 dense);
+  bool copy_fragments(const Slice& slice, Mode mode, u64 dense);
+  void launch(const Slice& slice, Mode mode, u64 dense);
   template <typename Run>
   void for_each_launch(const Slice& slice, Mode mode, u64 dense, Run&& run);
 
   Device* const device_;
+  const StagingTuning staging_;
   Workspace workspace_{};
+  u64 scratch_ = 0;
+  Batch batch_;
   std::vector<u64> bases_;
 };
 

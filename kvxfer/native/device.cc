@@ -9,13 +9,24 @@
 namespace kvxfer {
 namespace {
 
-constexpr int kNotReady = 600, kRelaxedCapture = 2, kNonBlocking = 1, kNoTiming = 2;
-constexpr size_t kPreparedWorkspaces = 16;  // for the workers of eight peers on one host
+constexpr int kNotReady = 600, kNotSupported = 801;
+constexpr int kRelaxedCapture = 2, kNonBlocking = 1, kNoTiming = 2;
+constexpr size_t kPreparedWorkspaces = 24;  // for eight workers, and eight peers on one host
 constexpr int kPortableAndMapped = 3, kFlushToOwner = 100;
 
-void* symbol(const char* name) {
+// CUmemcpyAttributes: the source is read in stream order, and the copy prefers to overlap compute.
+struct CopyAttributes {
+  int source_order = 1, location_hints[4] = {};
+  unsigned flags = 1;
+};
+
+void* find_symbol(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
-  void* found = library ? dlsym(library, name) : nullptr;
+  return library ? dlsym(library, name) : nullptr;
+}
+
+void* symbol(const char* name) {
+  void* const found = find_symbol(name);
   if (!found) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
   return found;
 }
@@ -55,7 +66,8 @@ Device::Device(u64 context, u64 move, u64 checksum, bool needs_flush)
     : context_(Handle(context)),
       move_(Handle(move)),
       checksum_(Handle(checksum)),
-      needs_flush_(needs_flush) {
+      needs_flush_(needs_flush),
+      can_batch_(find_symbol("cuMemcpyBatchAsync")) {
   Scope scope(this);
   // Made now, as the engine may fill the GPU before peers come.
   std::vector<Workspace> prepared(kPreparedWorkspaces);
@@ -72,7 +84,10 @@ Device::~Device() {
       TRY_CU(cuMemFreeHost, workspace.host_sums);
     }
     for (Handle event : events_) TRY_CU(cuEventDestroy_v2, event);
-    for (auto [bytes, pinned] : pinned_) TRY_CU(cuMemFreeHost, pinned);
+    for (void* memory : allocations_) TRY_CU(cuMemFree_v2, memory);
+    for (const auto& [bytes, pinned] : pinned_) {
+      for (void* memory : pinned.free) TRY_CU(cuMemFreeHost, memory);
+    }
   } catch (const std::runtime_error&) {
     // The driver has shut down, and taken all of it along.
   }
@@ -94,21 +109,45 @@ Workspace Device::take_workspace() {
 }
 
 void Device::give_back(Workspace workspace) {
-  TRY_CU(cuStreamSynchronize, workspace.stream);  // a failed worker may have left a kernel running
   std::lock_guard lock(mutex_);
   workspaces_.push_back(workspace);
 }
 
+void* Device::allocate(size_t bytes) {
+  void* memory;
+  CU(cuMemAlloc_v2, &memory, bytes);
+  std::lock_guard lock(mutex_);
+  return allocations_.emplace_back(memory);
+}
+
+void* Device::pin(size_t bytes) {
+  void* memory;
+  CU(cuMemHostAlloc, &memory, bytes, kPortableAndMapped);
+  std::lock_guard lock(mutex_);
+  ++pinned_[bytes].count;
+  return memory;
+}
+
 void* Device::take_pinned(size_t bytes) {
-  if (std::lock_guard lock(mutex_); auto node = pinned_.extract(bytes)) return node.mapped();
-  void* pinned;
-  CU(cuMemHostAlloc, &pinned, bytes, kPortableAndMapped);
-  return pinned;
+  std::unique_lock lock(mutex_);
+  std::vector<void*>& free = pinned_[bytes].free;
+  if (free.empty()) return lock.unlock(), pin(bytes);
+  void* const memory = free.back();
+  free.pop_back();
+  return memory;
+}
+
+void Device::prepare_pinned(size_t bytes, u32 count) {
+  const auto existing = [&] {
+    std::lock_guard lock(mutex_);
+    return pinned_[bytes].count;
+  };
+  while (existing() < count) give_back(pin(bytes), bytes);
 }
 
 void Device::give_back(void* pinned, size_t bytes) {
   std::lock_guard lock(mutex_);
-  pinned_.emplace(bytes, pinned);
+  pinned_[bytes].free.push_back(pinned);
 }
 
 Handle Device::record(Handle stream) {
@@ -124,6 +163,8 @@ Handle Device::record(Handle stream) {
 
 bool Device::reached(Handle event) { return CU(cuEventQuery, event); }
 
+void Device::wait(Handle event) { CU(cuEventSynchronize, event); }
+
 void Device::give_back_event(Handle event) {
   std::lock_guard lock(mutex_);
   events_.push_back(event);
@@ -137,6 +178,24 @@ bool Device::idle(Handle stream) {
 }
 
 void Device::synchronize(Handle stream) { CU(cuStreamSynchronize, stream); }
+
+void Device::settle(Handle stream) { TRY_CU(cuStreamSynchronize, stream); }
+
+void Device::copy(u64 dst, u64 src, size_t bytes, Handle stream) {
+  CU(cuMemcpyAsync, dst, src, bytes, stream);
+}
+
+// Drivers from CUDA 13 on keep this form of the call, from 12.8, beside a shorter one.
+bool Device::copy_batch(Batch& batch, Handle stream) {
+  if (!can_batch_) return false;
+  CopyAttributes attributes;
+  size_t first = 0, failed;
+  const int result =
+      TRY_CU(cuMemcpyBatchAsync, batch.dsts.data(), batch.srcs.data(), batch.sizes.data(),
+             batch.sizes.size(), &attributes, &first, size_t(1), &failed, stream);
+  if (result == kNotSupported) return can_batch_ = false;
+  return check(result, "cuMemcpyBatchAsync");
+}
 
 void Device::run(Handle kernel, const Launch& launch, u32 layers, Handle stream) {
   const u32 warps = launch.segments * launch.tiles_before[launch.parts];
@@ -160,6 +219,22 @@ void Device::checksum(Launch& launch, u32 layers, const Workspace& workspace) {
 
 void Device::flush_rdma_writes() {
   if (needs_flush_) CU(cuFlushGPUDirectRDMAWrites, 0, kFlushToOwner);
+}
+
+bool Completion::reached() {
+  if (event_ && event_.get_deleter().device->reached(event_.get())) give_back();
+  return !event_;
+}
+
+void Completion::wait() {
+  if (event_) event_.get_deleter().device->wait(event_.get()), give_back();
+}
+
+void Completion::give_back() { event_.get_deleter().device->give_back_event(event_.release()); }
+
+void Completion::Release::operator()(Handle event) const {
+  TRY_CU(cuEventSynchronize, event);
+  device->give_back_event(event);
 }
 
 Buffer::Buffer(std::shared_ptr<Device> device, size_t bytes)

@@ -1,6 +1,7 @@
 // One GPU, through a driver that is loaded at run time so that the extension needs no CUDA.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -17,6 +18,12 @@ struct Workspace {
   Handle stream;
   u64* device_sums;
   u64* host_sums;
+};
+
+// Copies between pinned memory and the GPU, in the arrays that the driver takes.
+struct Batch {
+  std::vector<u64> dsts, srcs;
+  std::vector<size_t> sizes;
 };
 
 // Freeing CUDA memory waits for the whole device, an engine's work included. So buffers, streams
@@ -40,27 +47,63 @@ class Device {
 
   // All of these need a Scope.
   Workspace take_workspace();
-  void give_back(Workspace workspace);
+  void* allocate(size_t bytes);  // device memory, for as long as the Device lives
   void* take_pinned(size_t bytes);
-  void give_back(void* pinned, size_t bytes);
+  void prepare_pinned(size_t bytes, u32 count);  // until so many of that size exist
   Handle record(Handle stream);
   bool reached(Handle event);
-  void give_back_event(Handle event);
+  void wait(Handle event);
   bool idle(Handle stream);  // throws std::invalid_argument if the stream is being captured
   void synchronize(Handle stream);
   void move(const Launch& launch, u32 layers, Handle stream);
+  // By the copy engines. `copy_batch` returns false, and copies nothing, if the driver cannot.
+  void copy(u64 dst, u64 src, size_t bytes, Handle stream);
+  bool copy_batch(Batch& batch, Handle stream);
   void checksum(Launch& launch, u32 layers, const Workspace& workspace);  // into host_sums
   void flush_rdma_writes();  // makes what a NIC wrote visible to kernels
 
+  // These need none, and never throw.
+  void give_back(Workspace workspace);
+  void give_back(void* pinned, size_t bytes);
+  void give_back_event(Handle event);
+  void settle(Handle stream);  // as `synchronize`, for one that may have failed
+
  private:
+  void* pin(size_t bytes);
   void run(Handle kernel, const Launch& launch, u32 layers, Handle stream);
 
   const Handle context_, move_, checksum_;
   const bool needs_flush_;
+  std::atomic<bool> can_batch_;
   std::mutex mutex_;
   std::vector<Workspace> workspaces_;
   std::vector<Handle> events_;
-  std::multimap<size_t, void*> pinned_;
+  std::vector<void*> allocations_;
+  struct Pinned {
+    u32 count = 0;
+    std::vector<void*> free;  // last in, first out, as that one may still be in the CPU's cache
+  };
+  std::map<size_t, Pinned> pinned_;  // by size
+};
+
+// The end of a copy that has been started. Letting go of it waits for the copy too.
+class Completion {
+ public:
+  Completion() = default;  // of a copy that has ended
+  Completion(Device& device, Handle stream) : event_(device.record(stream), {&device}) {}
+
+  // Both need a Device::Scope.
+  bool reached();
+  void wait();
+
+ private:
+  struct Release {
+    Device* device;
+    void operator()(Handle event) const;
+  };
+  void give_back();
+
+  std::unique_ptr<void, Release> event_{nullptr, Release{nullptr}};
 };
 
 // Host memory for staging: pinned if there is a device.

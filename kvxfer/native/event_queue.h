@@ -20,13 +20,13 @@ enum EventKind : int {
   kMoved,     // a job moved all of its bytes
   kStopped,   // a cancelled job touches the pool no more
   kRevoked,   // the sender no longer held the source after our last read
-  kBroken,    // a worker lost its peer
+  kBroken,    // a path lost its peer
   kViolated,  // the peer broke the protocol
   kFailed,    // our own device or thread failed
   kPassed,    // a stream has reached a mark
 };
 
-// Ends a worker. Any other exception is reported as kFailed.
+// Ends a path. Any other exception is reported as kFailed.
 struct WorkerError : std::runtime_error {
   WorkerError(EventKind kind, const std::string& what) : std::runtime_error(what), kind(kind) {}
   EventKind kind;

@@ -2,13 +2,17 @@
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "progress_table.h"
 
 namespace kvxfer {
+
+class Channel;
 
 // One part of one layer. An address is 0 on a side that this endpoint cannot reach.
 struct Plane {
@@ -39,18 +43,21 @@ struct Progress {
   u64 checksum = 0;
 };
 
-// All but `cancelled` is guarded by the channel's mutex.
-struct Job {
-  u64 epoch;
+// All but `cancelled` is guarded by the worker pool's lock.
+struct Job : std::enable_shared_from_this<Job> {
+  Channel* channel = nullptr;
+  bool live = false;  // the channel has it
+  u64 epoch = 0;
+  i64 priority = 0;
   Slot* slot = nullptr;  // null where the peer's frames drive the job
   u64 generation = 0;
+  u32 group = 0, publications = 0;  // the slot's, as the progress watch last saw them
   std::vector<Table> tables;
   std::vector<Progress> layers;
   std::map<std::pair<u32, u32>, u32> early;  // (layer, first segment) to end, beyond `taken`
-  u64 remaining = 0;                         // segments, over all layers
+  u64 remaining = 0, untaken = 0;            // segments, over all layers
   u32 in_flight = 0;                         // slices
-  bool exhausted = false;                    // nothing was left to take at `publications`
-  u32 publications = 0;
+  std::optional<std::list<Job*>::iterator> queued;
   i64 bytes = 0, wire_ns = 0, active_since_ns = 0;
   std::atomic<bool> cancelled{false};
 };
@@ -62,7 +69,7 @@ struct Frame {
   u64 bytes;
 };
 
-// Some segments of some like layers. While a worker holds one, the job cannot end.
+// Some segments of some like layers. While a path holds one, the job cannot end.
 struct Slice {
   std::shared_ptr<Job> job;
   const Layer* layers;  // from the frame's first on

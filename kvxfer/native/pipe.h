@@ -1,26 +1,26 @@
-// A reliable stream of bytes between two processes.
+// A reliable stream of bytes from one process to another.
 #pragma once
 
 #include <sys/uio.h>
 
 #include <memory>
 
-#include "doorbell.h"
+#include "path.h"
 
 namespace kvxfer {
 
+// One end of it, which either writes or reads.
 class Pipe {
  public:
   virtual ~Pipe() = default;
-  // Both return the bytes moved, perhaps none, within about 50 ms: a frozen peer cannot keep a
-  // worker in a cancelled transfer's blocks. Both throw kBroken once the pipe is.
-  virtual size_t write(const iovec* vectors, int count) = 0;
-  virtual size_t read(const iovec* vectors, int count) = 0;
-  virtual void wait_readable() = 0;  // for longer, to keep an idle worker asleep
-  virtual void interrupt() = 0;
+  // Never waits. Returns the bytes moved; after none, `signal` tells when to try again.
+  // Throws kBroken once the pipe is.
+  virtual size_t move(const iovec* vectors, int count) = 0;
+  virtual Signal signal() const = 0;
+  virtual void close() {}
 };
 
-std::unique_ptr<Pipe> make_socket_pipe(int fd);  // the caller keeps it open meanwhile
-std::unique_ptr<Pipe> make_ring_pipe(SharedBytes ring);
+std::unique_ptr<Pipe> make_socket_pipe(int fd, bool writing);  // the caller keeps it open meanwhile
+std::unique_ptr<Pipe> make_ring_pipe(SharedBytes ring, bool writing);
 
 }  // namespace kvxfer

@@ -10,7 +10,12 @@
 
 namespace kvxfer {
 
-constexpr u32 kDoorbells = 2560;  // two for each peer, and some for channels being replaced
+constexpr u32 kDoorbells = 2560;  // one for each channel, and one for our own workers
+// Behind the doorbells lie 64 bytes for Python, and then a count of changes for each group of
+// slots. The first release's table ends before those counts.
+constexpr u32 kGroups = 512, kGroupSlots = 64;
+constexpr size_t kChangesAt = (kDoorbells + 1) * sizeof(Doorbell);
+constexpr size_t kDoorbellsBytes = kChangesAt + kGroups * sizeof(u32);
 
 // One transfer's entry.
 struct alignas(64) Slot {
@@ -31,6 +36,7 @@ class ProgressTable : public std::enable_shared_from_this<ProgressTable> {
       : mapping_(std::make_shared<std::pair<SharedBytes, SharedBytes>>(slots, doorbells)),
         slots_(slots.data.get()),
         doorbells_(doorbells.data.get()),
+        changes_(doorbells.size < kDoorbellsBytes ? nullptr : doorbells_ + kChangesAt),
         num_slots_(slots.size / slot_bytes(num_layers)),
         num_layers_(num_layers) {
     if (doorbells.size < kDoorbells * sizeof(Doorbell)) {
@@ -61,6 +67,10 @@ class ProgressTable : public std::enable_shared_from_this<ProgressTable> {
     return reinterpret_cast<Doorbell*>(doorbells_)[index];
   }
 
+  static u32 group_of(u32 slot) { return slot / kGroupSlots % kGroups; }
+  // By group. Each grows after a slot's `publications`, and before the ring. May be null.
+  std::atomic<u32>* changes() const { return reinterpret_cast<std::atomic<u32>*>(changes_); }
+
   u64 reset(u32 index) const {
     Slot& entry = slot(index);
     const u64 generation = entry.generation.fetch_add(1) + 1;
@@ -90,7 +100,7 @@ class ProgressTable : public std::enable_shared_from_this<ProgressTable> {
 
  private:
   std::shared_ptr<void> mapping_;
-  char *slots_, *doorbells_;
+  char *slots_, *doorbells_, *changes_;
   u32 num_slots_, num_layers_;
 };
 

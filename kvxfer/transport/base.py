@@ -17,6 +17,7 @@ from kvxfer.settings import Network
 from kvxfer.transport import tuning
 from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.transport.threads import off_thread
+from kvxfer.transport.workers import Workers
 
 Exchange = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 """Gives our data to the peer's call of the same, in private, and returns its data unchecked.
@@ -40,7 +41,7 @@ class Resources:
 
     memory: Memory
     network: Network
-    events: _core.EventQueue
+    workers: Workers
     device: _core.Device | None
     progress_table: ProgressTable | None
     """Only an endpoint that sends has one."""
@@ -62,16 +63,14 @@ class Channel:
     cleanup: ExitStack
     detail: str
     """How it works, for people: which NICs, or how GPU memory is reached."""
-    doorbell: int
-    """What a sender subscribes a transfer's slot to: the doorbell of the workers that move it."""
-    own_doorbell: int
-    """That of our own workers. It is another only where they sum what the peer pulls."""
+    peer_doorbell: int = 0
+    """At a sender whose peer pulls: the one in our progress table on which that peer waits."""
     peer_slots: int = 0
     """How many slots a pulling receiver finds in the sender's progress table."""
     control_socket: socket.socket | None = None
     """A private Unix socket to the peer, idle once the channel is built."""
     nics: Sequence[str] = ()
-    """Our NIC for each worker, in the order of `native.counters()`; or empty."""
+    """Our NIC for each path, in the order of `native.counters()`; or empty."""
     num_nics: int = 0
     """How many are in use, at both endpoints together."""
     degraded: bool = False
@@ -115,9 +114,7 @@ class Builder:
         self.copy_at_end = bool(resources.copy_at_end)
         self.cleanup = ExitStack()
         self.undo = self.cleanup.enter_context(ExitStack())
-        """Closed after the workers have stopped. From then on the peer must not reach our pool."""
-        self.table = resources.progress_table if sending else None
-        self.doorbell = self.table.take_doorbell(self.undo) if self.table else 0
+        """Closed after the paths have stopped. From then on the peer must not reach our pool."""
 
     def build(
         self,
@@ -126,46 +123,33 @@ class Builder:
         detail: str = "",
         *,
         peer_addresses: Sequence[int] | None = None,
-        peer_table: _core.ProgressTable | None = None,
-        doorbell: int | None = None,
+        peer_progress: _core.ProgressWatch | None = None,
         **fields: Any,
     ) -> Channel:
-        """Make the channel, with any other `fields` of it, and still without workers.
+        """Make the channel, with any other `fields` of it, and still without paths.
 
         `peer_addresses` says where workers find each of the peer's regions, if they address both
-        pools. `peer_table` is a pulling receiver's view of the sender's progress table, and
-        `doorbell` is the one there that its workers wait on.
+        pools. `peer_progress` is a pulling receiver's watch on the sender's progress table.
         """
-        doorbell = self.doorbell if doorbell is None else doorbell
-        own_doorbell = doorbell if peer_table else self.doorbell
-        native = _core.Channel(
-            id=self.id,
-            layers=self._layers(peer_addresses),
-            both_sides=peer_addresses is not None,
-            tuning=numbers,
-            sending=self.sending,
-            checksum=self.checksum,
-            copy_at_end=self.copy_at_end,
-            table=self.table.native if self.table else peer_table,
-            doorbell=own_doorbell,
-            device=self.resources.device,
-            events=self.resources.events,
-        )
+        workers, both_sides = self.resources.workers, peer_addresses is not None
+        layers = self._layers(peer_addresses)
+        slicer = _core.Slicer(layers, both_sides, numbers, self.sending, self.copy_at_end)
+        watch = workers.watch if self.sending else peer_progress
+        native = _core.Channel(self.id, slicer, self.checksum, workers.pool, watch)
         self.cleanup.callback(native.close)
         fields |= {"id": self.id, "sending": self.sending, "checksum": self.checksum}
-        fields |= {"doorbell": doorbell, "own_doorbell": own_doorbell}
         return Channel(mode=mode, native=native, cleanup=self.cleanup, detail=detail, **fields)
 
     async def build_stream(
         self, detail: str, pipes: Iterable[_core.Pipe], **fields: Any
     ) -> Channel:
-        """As `build`, with a worker that sends or receives frames on each socket or ring."""
+        """As `build`, with a path for frames on each socket or ring."""
         if staged := self.resources.device is not None:
             detail += ", GPU memory staged through pinned buffers"
-        numbers = tuning.stream(self.layout, staged=staged)
+        numbers = tuning.stream(self.layout, sending=self.sending, staged=staged)
         channel = self.build(Mode.STREAM, numbers, detail, **fields)
         for pipe in pipes:
-            channel.native.add(await off_thread(partial(_core.stream_worker, channel.native, pipe)))
+            channel.native.add(await off_thread(partial(_core.stream_path, channel.native, pipe)))
         return channel
 
     def _layers(self, theirs: Sequence[int] | None) -> list[_core.Layer]:

@@ -9,18 +9,18 @@ from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.util.limits import MAX_TRANSFERS
 
-_DOORBELLS_BYTES = _core.NUM_DOORBELLS * _core.DOORBELL_BYTES
-MARK = slice(_DOORBELLS_BYTES, _DOORBELLS_BYTES + 16)
+_MARK_AT = _core.NUM_DOORBELLS * _core.DOORBELL_BYTES
+MARK = slice(_MARK_AT, _MARK_AT + 16)
 """Random bytes behind the doorbells, by which a peer proves that it sees the table."""
 
 
 class ProgressTable:
-    """A sender's table. Each channel has a doorbell in it, which wakes the channel's workers."""
+    """A sender's table. It has a doorbell for our own workers, and one for each peer that pulls."""
 
     def __init__(self, num_layers: int) -> None:
         size = MAX_TRANSFERS * _core.slot_bytes(num_layers)
         self.slots = SharedMemory("progress", size, reserve=False)
-        self.doorbells = SharedMemory("doorbells", MARK.stop)
+        self.doorbells = SharedMemory("doorbells", _core.DOORBELLS_BYTES)
         self.doorbells.map[MARK] = os.urandom(16)
         self.native = _core.view_table(self.slots.map, self.doorbells.map, num_layers)
         # First in, first out: a frozen peer may still be waiting on one that was given back.

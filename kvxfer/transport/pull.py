@@ -15,7 +15,7 @@ async def offer_pool(
     exchange: Exchange, builder: Builder, passer: FdPasser, detail: str, fds: Iterable[int]
 ) -> Channel:
     """The sender's half. `fds` opens the pool's descriptors one by one, as they are passed."""
-    table = builder.table
+    table = builder.resources.progress_table
     assert table is not None
 
     def give() -> None:
@@ -25,15 +25,14 @@ async def offer_pool(
             passer.give(fd)
 
     await passer.run(give)
-    # We run a worker only to sum the source. A ring wakes just one, so the peer's then wait apart.
-    doorbell = table.take_doorbell(builder.undo) if builder.checksum else builder.doorbell
+    doorbell = table.take_doorbell(builder.undo)
     await exchange({"bell": doorbell, "mark": table.doorbells.map[MARK]})
     numbers = tuning.checksum_only(builder.layout)
     channel = builder.build(
-        Mode.PULL, numbers, detail, doorbell=doorbell, control_socket=passer.socket
+        Mode.PULL, numbers, detail, peer_doorbell=doorbell, control_socket=passer.socket
     )
-    if builder.checksum:
-        channel.native.add(_core.pull_worker())
+    if builder.checksum:  # our workers only sum the source
+        channel.native.add(_core.pull_path(channel.native))
     return channel
 
 
@@ -54,16 +53,18 @@ async def pull_pool(
     theirs = await exchange({})
     if theirs["mark"] != doorbells.map[MARK]:
         raise Unusable("a test read of the sender's memory gave other bytes")
+    pool, spin_ns = builder.resources.workers.pool, tuning.pull_spin_ns(layout)
+    watch = _core.ProgressWatch(pool, table, int(theirs["bell"]), spin_ns)
+    builder.undo.callback(watch.close)
     channel = builder.build(
         Mode.PULL,
         tuning.pull_on_gpu(layout) if layout.dst.on_gpu else tuning.pull_on_host(layout),
         detail,
         peer_addresses=addresses,
-        peer_table=table,
-        doorbell=int(theirs["bell"]),
+        peer_progress=watch,
         peer_slots=slots.size // _core.slot_bytes(num_layers),
         control_socket=passer.socket,
     )
-    for _ in range(1 if layout.dst.on_gpu else tuning.PULL_WORKERS):
-        channel.native.add(_core.pull_worker())
+    for _ in range(1 if layout.dst.on_gpu else tuning.PULL_PATHS):
+        channel.native.add(_core.pull_path(channel.native))
     return channel

@@ -51,5 +51,5 @@ async def _open_rings(
     if (await exchange({"marks": marks}))["marks"] != marks or {*map(len, marks)} != {16}:
         raise Unusable("a test read of the shared ring gave other bytes")
     detail = "through a shared ring, as the pool cannot be mapped"
-    pipes = (_core.ring_pipe(ring.map) for ring in rings)
+    pipes = (_core.ring_pipe(ring.map, builder.sending) for ring in rings)
     return await builder.build_stream(detail, pipes, control_socket=passer.socket)

@@ -59,7 +59,7 @@ class Tcp(Transport):
         for stream in streams:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
-        pipes = (_core.socket_pipe(stream.fileno()) for stream in streams)
+        pipes = (_core.socket_pipe(stream.fileno(), builder.sending) for stream in streams)
         return await builder.build_stream(f"{count} stream{'s' * (count > 1)}", pipes)
 
     def close(self) -> None:

@@ -13,15 +13,33 @@ from kvxfer.util.cores import CORES, POLL_NS
 _KIB, _MIB, _MILLISECOND = 1 << 10, 1 << 20, 1_000_000
 _ALWAYS = 2**63
 
-TCP_STREAMS = min(max(CORES // 2, 2), 8)
-PULL_WORKERS = min(TCP_STREAMS, CORES)
+WORKERS = TCP_STREAMS = min(max(CORES // 2, 2), 8)
+PULL_PATHS = min(WORKERS, CORES)
 RINGS = min(max(CORES // 4, 1), 4)
 RING_BYTES = 4 * _KIB + 2 * _MIB
+SPIN_NS = 50_000 if CORES >= 8 else 0
+"""How long a sender looks for the next layer, and an RDMA path for the next arrival."""
+BATCH_FROM = 16 * _KIB
+STAGED_FRAME = _MIB
+STAGED_DEPTH = 2
+_LONGEST_FRAME = 4 * _MIB
+
+
+def pool() -> _core.PoolTuning:
+    staging = _core.StagingTuning(BATCH_FROM, scratch_bytes=_LONGEST_FRAME)
+    return _core.PoolTuning(WORKERS, patience=8, turn_bytes=64 * _KIB, staging=staging)
+
+
+def pull_spin_ns(layout: LayoutMap) -> int:
+    """How long a receiver that pulls looks for the next layer before it sleeps."""
+    if layout.dst.on_gpu:
+        return max(POLL_NS, 300_000)
+    return 30_000 if CORES > 4 else 0
 
 
 def pull_on_host(layout: LayoutMap) -> _core.Tuning:
     """What is copied inline takes less time than it does to wake a thread."""
-    return _fit(layout, _MIB, inline_bytes=128 * _KIB, spin_ns=30_000 if CORES > 4 else 0)
+    return _fit(layout, _MIB, inline_bytes=128 * _KIB)
 
 
 def pull_on_gpu(layout: LayoutMap) -> _core.Tuning:
@@ -29,20 +47,23 @@ def pull_on_gpu(layout: LayoutMap) -> _core.Tuning:
 
     Three keep the GPU busy. With more, layers would leave one by one instead of together.
     """
-    return _fit(layout, 256 * _MIB, spin_ns=max(POLL_NS, 300_000), depth=3, in_turns=True)
+    return _fit(layout, 256 * _MIB, depth=3, in_turns=True)
 
 
 def checksum_only(layout: LayoutMap) -> _core.Tuning:
     return _fit(layout, 16 * _MIB)
 
 
-def stream(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
+def stream(layout: LayoutMap, *, sending: bool, staged: bool) -> _core.Tuning:
     """For small fragments, one copy into a buffer costs less than the kernel's work for each.
 
     With a GPU each frame costs a launch and a wait, so frames are larger.
     """
-    frame = 4 * _MIB if layout.src.on_gpu or layout.dst.on_gpu else _MIB
-    return _fit(layout, frame, frame, pack_below=_ALWAYS if staged else _KIB)
+    frame = _MIB
+    if layout.src.on_gpu or layout.dst.on_gpu:
+        frame = STAGED_FRAME if sending else _LONGEST_FRAME
+    pack_below, depth = (_ALWAYS, STAGED_DEPTH) if staged else (_KIB, 1)
+    return _fit(layout, frame, frame, pack_below=pack_below, depth=depth, spin_ns=10_000)
 
 
 def rdma(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
@@ -56,7 +77,7 @@ def rdma(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
         direct_bytes=4 * _MIB,
         packed_bytes=_MIB,
         pack_below=_ALWAYS if staged else 4 * _KIB + 1,
-        spin_ns=50_000 if CORES >= 8 else 0,
+        spin_ns=SPIN_NS,
         least_window=_MIB,
         most_window=32 * _MIB,
         quick_credit_ns=5 * _MILLISECOND,

@@ -16,6 +16,7 @@ from kvxfer.plan.tables import read_tables
 from kvxfer.protocol.choice import Mode
 from kvxfer.transport.base import Builder, Resources
 from kvxfer.transport.progress_table import ProgressTable
+from kvxfer.transport.workers import Workers
 from tests.harness import pools
 from tests.harness.shapes import draw_case, wrap_somehow
 
@@ -35,13 +36,15 @@ def carry_out(progress, layout, overlaps, case, source, target):
     if not any(totals):
         return 0
     events = _core.EventQueue()
-    resources = Resources(dst, Network(), events, None, None, None, False)
+    workers = Workers(events, table=progress)
+    resources = Resources(dst, Network(), workers, None, None, None, False)
     builder, most = Builder(resources, layout, sending=False), max(4096, layout.segment_bytes)
-    peer = {"peer_addresses": src.addresses, "peer_table": progress.native}
+    peer = {"peer_addresses": src.addresses, "peer_progress": workers.watch}
     native = builder.build(Mode.PULL, _core.Tuning(most, most), **peer).native
-    native.add(_core.pull_worker())
+    native.add(_core.pull_path(native))
     publisher = _core.Publisher(progress.native, range(4), _core.StreamWatcher(None, events))
     slot = publisher.open(0, 0)
+    progress.native.subscribe(0, workers.doorbell)
     job = native.start(1, totals, 0, slot.generation, -1)
     theirs = read_tables(layout.dst, dst_rank.blocks, count, case.skip, count)
     for upto in case.chunks:
@@ -56,6 +59,7 @@ def carry_out(progress, layout, overlaps, case, source, target):
     assert select.select([events.fd], [], [], 30)[0], "the job did not end"
     assert events.take()[0].kind is _core.EventKind.MOVED
     native.close()
+    workers.close()
     return job.nbytes
 
 

@@ -57,7 +57,7 @@ def test_damaged_bytes_decode_or_raise_value_error():
 
 
 def still_serves(cluster, receiver, spec, *request):
-    until(lambda: not receiver.run(resources)["peers"] and not receiver.run(resources)["workers"])
+    until(lambda: not receiver.run(resources)["peers"] and not receiver.run(resources)["channels"])
     assert receiver.api("healthy")
     move(cluster.sender(spec), receiver, "after", *request, seed=1)
 

@@ -28,6 +28,7 @@ WINDOW = 8  # jobs at one worker
 NUM_BLOCKS = WINDOW * MOST_BLOCKS
 # An end remembers this many ids. The real bound would still be filling when the run ends.
 REMEMBERED = 1024
+WORKER_NAMES = ("kvxfer-worker\n", "kvxfer-sleeper\n")
 
 
 class Setup(NamedTuple):
@@ -204,7 +205,7 @@ class Worker:
             "transfers": len(self._end.status()["transfers"]),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "mappings": Path("/proc/self/maps").read_text().count("memfd:kvxfer"),
-            "workers": sum(_text(name) == "kvxfer-worker\n" for name in names),
+            "workers": sum(_text(name) in WORKER_NAMES for name in names),
             "memory_kib": int(status.get("RssAnon:") or status["VmRSS:"]),
         }
         self._pipe.send(("answer", counts))

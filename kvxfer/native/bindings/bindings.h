@@ -24,6 +24,7 @@ void bind_packets(nb::module_& m);
 void bind_planner(nb::module_& m);
 void bind_rdma(nb::module_& m);
 void bind_with_block(nb::module_& m);
+void bind_workers(nb::module_& m);
 
 // A Python buffer, such as a numpy array, read as a row of numbers. An import through DLPack would
 // cost more than a small plan does.

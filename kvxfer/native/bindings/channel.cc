@@ -1,6 +1,6 @@
 // A channel, what it is made from, and what it tells of its jobs.
 #include "bindings/bindings.h"
-#include "workers.h"
+#include "paths.h"
 
 namespace kvxfer {
 
@@ -40,11 +40,16 @@ void bind_channel(nb::module_& m) {
         return spans;
       });
   nb::class_<Pipe>(m, "Pipe");
-  m.def("socket_pipe", &make_socket_pipe, "fd"_a);
-  m.def("ring_pipe", [](nb::handle ring) { return make_ring_pipe(hold(ring, PyBUF_WRITABLE)); });
-  nb::class_<Worker>(m, "Worker");
-  m.def("pull_worker", &make_pull_worker);
-  m.def("stream_worker", &make_stream_worker, "channel"_a, "pipe"_a, WithoutGil());
+  m.def("socket_pipe", &make_socket_pipe, "fd"_a, "writing"_a);
+  m.def(
+      "ring_pipe",
+      [](nb::handle ring, bool writing) {
+        return make_ring_pipe(hold(ring, PyBUF_WRITABLE), writing);
+      },
+      "ring"_a, "writing"_a);
+  nb::class_<Path>(m, "Path");
+  m.def("pull_path", &make_pull_path, "channel"_a);
+  m.def("stream_path", &make_stream_path, "channel"_a, "pipe"_a, WithoutGil());
   m.def(
       "gather",
       [](std::shared_ptr<Device> device, const std::vector<u64>& addresses, u32 size) {
@@ -57,13 +62,16 @@ void bind_channel(nb::module_& m) {
         return nb::bytes(gathered.data(), gathered.size());
       },
       "device"_a.none(), "addresses"_a, "size"_a);
+  nb::class_<Slicer>(m, "Slicer")
+      .def(nb::init<std::vector<Layer>, bool, Tuning, bool, bool>(), "layers"_a, "both_sides"_a,
+           "tuning"_a, "sending"_a, "copy_at_end"_a);
   nb::class_<Channel>(m, "Channel")
-      .def(nb::init<u64, std::vector<Layer>, bool, Tuning, bool, bool, bool, const ProgressTable*,
-                    u32, std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(),
-           "id"_a, "layers"_a, "both_sides"_a, "tuning"_a, "sending"_a, "checksum"_a,
-           "copy_at_end"_a, "table"_a.none(), "doorbell"_a, "device"_a.none(), "events"_a)
-      .def("add", &Channel::add, "worker"_a)
-      .def("start", &Channel::start, "epoch"_a, "totals"_a, "slot"_a, "generation"_a, "layer"_a)
+      .def(nb::init<u64, Slicer, bool, std::shared_ptr<WorkerPool>,
+                    std::shared_ptr<ProgressWatch>>(),
+           "id"_a, "slicer"_a, "checksum"_a, "pool"_a, "watch"_a.none())
+      .def("add", &Channel::add, "path"_a)
+      .def("start", &Channel::start, "epoch"_a, "totals"_a, "slot"_a, "generation"_a, "layer"_a,
+           "priority"_a = 0)
       .def(
           "append",
           [](Channel& self, Job& job, u32 overlap, nb::handle plan) {
@@ -78,7 +86,7 @@ void bind_channel(nb::module_& m) {
           nb::gil_scoped_release unlocked;
           self.stop();
         }
-        self.free_workers();  // the GIL keeps `start` and `append` out meanwhile
+        self.free_paths();  // the GIL keeps `start` and `append` out meanwhile
       });
 }
 

@@ -50,6 +50,7 @@ void bind_device(nb::module_& m) {
 void bind_progress(nb::module_& m) {
   m.attr("NUM_DOORBELLS") = kDoorbells;
   m.attr("DOORBELL_BYTES") = sizeof(Doorbell);
+  m.attr("DOORBELLS_BYTES") = kDoorbellsBytes;
   m.def("slot_bytes", &ProgressTable::slot_bytes, "num_layers"_a);
   nb::class_<ProgressTable>(m, "ProgressTable")
       .def("revoke", &ProgressTable::revoke, "slot"_a)
@@ -89,7 +90,7 @@ NB_MODULE(_core, m) {
       .def("until_readable", &Poller::until_readable, "fd"_a, "deadline_ns"_a, WithoutGil())
       .def("until_next_round", &Poller::until_next_round, "seen"_a, "deadline_ns"_a, WithoutGil());
   for (auto bind : {bind_events, bind_device, bind_progress, bind_packets, bind_planner,
-                    bind_channel, bind_rdma, bind_lock, bind_with_block}) {
+                    bind_workers, bind_channel, bind_rdma, bind_lock, bind_with_block}) {
     bind(m);
   }
 }

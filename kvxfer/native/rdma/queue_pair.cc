@@ -46,7 +46,8 @@ bool wait_until(QueuePair& queue, double seconds, Done&& done) {
   while (!done()) {
     const i64 left = deadline - now_ns();
     if (left <= 0) return false;
-    queue.sleep(left / kMillisecond + 1);
+    pollfd readable{queue.fd(), POLLIN, 0};
+    if (queue.arm()) poll(&readable, 1, left / kMillisecond + 1);
   }
   return true;
 }
@@ -55,38 +56,36 @@ bool wait_until(QueuePair& queue, double seconds, Done&& done) {
 
 QueuePair::QueuePair(u64 qp, u64 library)
     : qp_(reinterpret_cast<verbs::Qp*>(qp)),
-      library_(library ? *reinterpret_cast<verbs::Library*>(library) : loaded_library()),
-      interrupt_fd_(eventfd(0, EFD_CLOEXEC)) {
-  if (interrupt_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-  for (u32 i = 0; i < kChain; ++i) {
-    chain_[i].next = chain_ + i + 1;
-    chain_[i].sg_list = sges_ + i;
-    chain_[i].num_sge = 1;
+      library_(library ? *reinterpret_cast<verbs::Library*>(library) : loaded_library()) {}
+
+QueuePair::Chain::Chain() {
+  for (u32 i = 0; i < kLength; ++i) {
+    requests[i].next = requests + i + 1;
+    requests[i].sg_list = sges + i;
+    requests[i].num_sge = 1;
   }
 }
 
-QueuePair::~QueuePair() { close(interrupt_fd_); }
-
-void QueuePair::connect(const Path& path) {
+void QueuePair::connect(const PeerAddress& peer) {
   verbs::QpAttr attr{};
-  attr.port_num = attr.ah_attr.port_num = path.port;
-  attr.qp_access_flags = path.writable ? verbs::kRemoteWrite : 0;
-  attr.path_mtu = __builtin_ctz(path.mtu) - 7;
-  attr.dest_qp_num = path.peer_number;
-  attr.rq_psn = path.peer_psn;
-  attr.sq_psn = path.psn;
+  attr.port_num = attr.ah_attr.port_num = peer.port;
+  attr.qp_access_flags = peer.writable ? verbs::kRemoteWrite : 0;
+  attr.path_mtu = __builtin_ctz(peer.mtu) - 7;
+  attr.dest_qp_num = peer.peer_number;
+  attr.rq_psn = peer.peer_psn;
+  attr.sq_psn = peer.psn;
   attr.max_rd_atomic = attr.max_dest_rd_atomic = 1;
   attr.min_rnr_timer = kRnrTimer;
-  attr.timeout = path.timeout;
+  attr.timeout = peer.timeout;
   attr.retry_cnt = attr.rnr_retry = kRetries;
   verbs::AhAttr& address = attr.ah_attr;
-  std::memcpy(address.dgid, path.peer_gid.data(), sizeof address.dgid);
-  address.dlid = path.peer_lid;
-  address.sl = path.service_level;
-  address.is_global = path.routed;
-  address.sgid_index = path.gid_index;
+  std::memcpy(address.dgid, peer.peer_gid.data(), sizeof address.dgid);
+  address.dlid = peer.peer_lid;
+  address.sl = peer.service_level;
+  address.is_global = peer.routed;
+  address.sgid_index = peer.gid_index;
   address.hop_limit = kHopLimit;
-  address.traffic_class = path.traffic_class;
+  address.traffic_class = peer.traffic_class;
 
   const auto enter = [&](verbs::State state, int mask, const char* what) {
     attr.qp_state = state;
@@ -105,35 +104,41 @@ void QueuePair::post_receives(u32 count) {
 
 void QueuePair::notify(Keyed from, Keyed to, u32 bytes, u32 immediate, bool signaled) {
   write(from, to, bytes);
-  chain_[chained_ - 1].opcode = verbs::kWriteWithImm;
-  chain_[chained_ - 1].imm_data = htonl(immediate);
-  post(signaled);
+  chain_->last().opcode = verbs::kWriteWithImm;
+  chain_->last().imm_data = htonl(immediate);
+  if (signaled) chain_->last().send_flags = verbs::kSignaled;
+  post();
 }
 
 void QueuePair::send_empty() {
   write({}, {}, 0);
-  chain_[chained_ - 1].opcode = verbs::kSend;
-  chain_[chained_ - 1].num_sge = 0;
+  chain_->last().opcode = verbs::kSend;
+  chain_->last().num_sge = 0;
   post();
 }
 
-void QueuePair::post(bool signaled) {
-  // A full queue would take a part of the chain, so wait until all of it fits.
-  while (posted_ + chained_ - completed_ > kSendDepth) {
-    if (!poll()) sleep();
-  }
-  posted_ += chained_;
-  verbs::SendWr &last = chain_[chained_ - 1], *bad;
-  if (signaled || posted_ - signaled_ >= kSendDepth / 4) {
+void QueuePair::post() {
+  if (backlog_.empty() && submit(*chain_)) return;
+  backlog_.push_back(std::exchange(chain_, std::make_unique<Chain>()));
+  poll();
+}
+
+// Returns false unless all of it fits, as a full queue would take a part of the chain.
+bool QueuePair::submit(Chain& chain) {
+  if (posted_ + chain.size - completed_ > kSendDepth) return false;
+  posted_ += chain.size;
+  verbs::SendWr &last = chain.last(), *bad;
+  if (last.send_flags || posted_ - signaled_ >= kSendDepth / 4) {
     last.send_flags = verbs::kSignaled;
     last.wr_id = signaled_ = posted_;
   }
   last.next = nullptr;
-  const int error = qp_->context->post_send(qp_, chain_, &bad);
+  const int error = qp_->context->post_send(qp_, chain.requests, &bad);
   last.next = &last + 1, last.num_sge = 1, last.opcode = verbs::kWrite, last.send_flags = 0;
-  chained_ = 0;
-  if (error) poll();  // a failed completion says more
+  chain.size = 0;
+  if (error) backlog_.clear(), poll();  // a failed completion says more
   check(error, "cannot post a write");
+  return true;
 }
 
 bool QueuePair::poll() {
@@ -150,6 +155,7 @@ bool QueuePair::poll() {
       completed_ = wc->wr_id;
     }
   }
+  while (!backlog_.empty() && submit(*backlog_.front())) backlog_.pop_front();
   return count;
 }
 
@@ -172,18 +178,15 @@ bool QueuePair::await_probe(double seconds) {
   return wait_until(*this, seconds, [&] { return arrival().has_value(); });
 }
 
-void QueuePair::sleep(int limit_ms) {
+bool QueuePair::arm() {
   verbs::Cq* cq = qp_->send_cq;
+  for (pollfd readable{fd(), POLLIN, 0}; ::poll(&readable, 1, 0) > 0;) {
+    void* unused;
+    check(library_.get_cq_event(cq->channel, &cq, &unused), "the RDMA device is gone");
+    library_.ack_cq_events(cq, 1);
+  }
   check(qp_->context->req_notify_cq(cq, 0), "cannot arm the completion queue");
-  if (poll()) return;  // it came before the arming, and so will raise no event
-  pollfd fds[] = {{cq->channel->fd, POLLIN, 0}, {interrupt_fd_, POLLIN, 0}};
-  if (::poll(fds, 2, limit_ms) <= 0) return;
-  if (fds[1].revents) throw WorkerError(kBroken, "interrupted");
-  void* unused;
-  check(library_.get_cq_event(cq->channel, &cq, &unused), "the RDMA device is gone");
-  library_.ack_cq_events(cq, 1);
+  return !poll();  // one that came before the arming raises no event
 }
-
-void QueuePair::interrupt() { eventfd_write(interrupt_fd_, 1); }
 
 }  // namespace kvxfer

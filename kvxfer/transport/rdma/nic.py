@@ -133,7 +133,7 @@ class Nic:
             raise SetupError(f"no kind of GID in common ({kinds}); see gid_index")
         gid, peer_gid = matched
         one_subnet = gid.address.packed[:8] == peer_gid.address.packed[:8]
-        path = _core.Path(
+        peer_address = _core.PeerAddress(
             port=self.port.number,
             gid_index=gid.number,
             mtu=min(ours.mtu, theirs.mtu),
@@ -148,7 +148,7 @@ class Nic:
             peer_number=peer.number,
             peer_psn=peer.psn,
         )
-        queue.connect(path)
+        queue.connect(peer_address)
 
     def prove_readable(self, address: int, size: int, dmabuf: tuple[int, int] | None) -> None:
         """Have the NIC copy the start of a range to the host, through a queue pair to itself.

@@ -123,11 +123,11 @@ class Rdma(Transport):
     def _start_receiving(
         self, channel: Channel, paths: Sequence[Candidate], staged: bool
     ) -> dict[str, Any]:
-        """Start the workers, and return where the sender may write."""
+        """Add the paths, and return where the sender may write."""
         native, targets = channel.native, []
         for path in paths:
             bounce = self._bounce_buffer(channel, path)
-            native.add(_core.rdma_receiving_worker(native, path.queue, bounce))
+            native.add(_core.rdma_receiving_path(native, path.queue, bounce))
             spans = [] if staged else self._pool.spans(path.nic)
             targets.append({"mailbox": span_to_wire(bounce), "pool": [*map(span_to_wire, spans)]})
         return {"lanes": targets, "addresses": () if staged else self.resources.memory.addresses}
@@ -142,7 +142,7 @@ class Rdma(Transport):
         for path, target in zip(paths, targets, strict=True):
             peer_pool = [span_from_wire(span) for span in target["pool"]]
             check_cover(peer_pool, regions)
-            worker = _core.rdma_sending_worker(
+            sending = _core.rdma_sending_path(
                 channel.native,
                 path.queue,
                 bounce=self._bounce_buffer(channel, path),
@@ -151,7 +151,7 @@ class Rdma(Transport):
                 peer_pool=peer_pool,
                 max_write=min(path.ours.max_write, path.theirs.max_write),
             )
-            channel.native.add(worker)
+            channel.native.add(sending)
 
 
 def _describe(paths: Sequence[Candidate], ways: Sequence[object]) -> str:

@@ -84,10 +84,12 @@ def resources(end):
         except OSError:  # the thread has ended
             return ""
 
+    threads = [*map(name, File("/proc/self/task").iterdir())]
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "mappings": File("/proc/self/maps").read_text().count("memfd:kvxfer"),
-        "workers": [*map(name, File("/proc/self/task").iterdir())].count("kvxfer-worker\n"),
+        "workers": threads.count("kvxfer-worker\n") + threads.count("kvxfer-sleeper\n"),
+        "channels": len(end.end._endpoint._channels._open),
         "peers": len(end.end.status()["peers"]),
     }
 

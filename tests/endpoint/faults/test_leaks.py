@@ -49,7 +49,7 @@ def test_a_dead_senders_mappings_descriptors_threads_and_queue_pairs_are_freed(c
         sender = cluster.sender(SPEC, (256 << 20) // SPEC.block_bytes if mapped else 32)
         begin(sender, receiver, str(round))
         held = receiver.run(resources)
-        assert held["workers"] and held["peers"] == 1
+        assert held["channels"] == held["peers"] == 1
         assert held["mappings"] or cluster.path.transport != "shm"
         assert queue_pairs() > baseline[1] or not EMULATED
         sender.kill()

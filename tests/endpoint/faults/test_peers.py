@@ -190,7 +190,7 @@ def test_a_dying_background_thread_fails_its_transfers_and_healthz(pair, victim,
     assert healthz(web) == 503 and pair[1 - victim].api("healthy")
     sender.send("b", receiver.address, SRC, TOKENS)
     assert sender.outcome("b") == "internal"
-    until(lambda: not broken.run(resources)["workers"])
+    until(lambda: not broken.run(resources)["channels"])
     broken.api("close")
 
 

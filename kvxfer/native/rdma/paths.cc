@@ -1,7 +1,7 @@
 // Each slice ends in a write with an immediate, which carries its frame and tells the receiver that
 // all of it has landed. The receiver answers each with a credit, in order, and only then does the
 // sender let the slice go: with no slice in flight, the receiver has seen every write.
-#include "rdma/workers.h"
+#include "rdma/paths.h"
 
 #include <algorithm>
 #include <cstring>
@@ -55,18 +55,20 @@ class Keys {
   Span last_{};
 };
 
-class RdmaWorker : public Worker {
+class RdmaPath : public Path {
  public:
-  RdmaWorker(std::shared_ptr<QueuePair> queue, Span bounce)
+  RdmaPath(std::shared_ptr<QueuePair> queue, Span bounce)
       : queue_(std::move(queue)), bounce_buffer_(reinterpret_cast<char*>(bounce.address)) {}
 
  protected:
-  void interrupt() override { queue_->interrupt(); }
+  Signal signal() const override { return {queue_->fd(), EPOLLIN}; }
 
-  // For a worker that has had nothing to do since `since`.
-  void rest(const Channel& channel, i64 since) {
-    if (now_ns() - since < channel.tuning().spin_ns) return relax();
-    queue_->sleep();
+  // When to look for the next arrival. `busy`: this turn has had something to do.
+  Wish::When next_look(const Channel& channel, bool busy) {
+    const i64 now = now_ns();
+    if (busy) busy_ns_ = now;
+    if (busy || now - busy_ns_ < channel.tuning().spin_ns) return Wish::kNow;
+    return queue_->arm() ? Wish::kOnSignal : Wish::kNow;
   }
 
   // Where the next slice of its kind lies in both bounce buffers.
@@ -80,13 +82,14 @@ class RdmaWorker : public Worker {
 
  private:
   u64 direct_slices_ = 0, packed_slices_ = 0;
+  i64 busy_ns_ = 0;
 };
 
-class SendingWorker : public RdmaWorker {
+class SendingPath : public RdmaPath {
  public:
-  SendingWorker(const Channel& channel, std::shared_ptr<QueuePair> queue, Span bounce,
-                Span peer_bounce, Keys pool, Keys peer_pool, u32 max_write)
-      : RdmaWorker(std::move(queue), checked(channel, bounce)),
+  SendingPath(const Channel& channel, std::shared_ptr<QueuePair> queue, Span bounce,
+              Span peer_bounce, Keys pool, Keys peer_pool, u32 max_write)
+      : RdmaPath(std::move(queue), checked(channel, bounce)),
         pool_(std::move(pool)),
         peer_pool_(std::move(peer_pool)),
         bounce_(bounce),
@@ -100,33 +103,14 @@ class SendingWorker : public RdmaWorker {
     i64 sent_ns;
   };
 
-  // With slices in flight it sleeps until a credit, not on the doorbell: the path is busy till
-  // then.
-  void run(Channel& channel, Copier& copier) override {
-    for (i64 busy_ns = 0; !channel.stopping();) {
-      if (queue_->arrival()) {
-        land(channel, copier);
-      } else if (auto slice = next_slice(channel)) {
-        send(channel, copier, std::move(*slice));
-      } else {
-        if (!flights_.empty()) rest(channel, busy_ns);
-        continue;
-      }
-      busy_ns = now_ns();
-    }
-  }
-
-  std::optional<Slice> next_slice(Channel& channel) {
-    if (flights_.empty()) return channel.wait();
-    if (flights_.size() == BounceBuffer::kHeaders || slots_used_ == BounceBuffer::kSlots ||
-        flying_bytes_ >= window_) {
-      return std::nullopt;
-    }
-    const u32 rings = channel.doorbell().count();
-    if (rings == rings_when_empty_) return std::nullopt;  // spares the channel's lock while we spin
-    auto slice = channel.take(channel.tuning().in_turns);
-    if (!slice) rings_when_empty_ = rings;
-    return slice;
+  Wish step(Channel& channel, Copier& copier, std::optional<Slice> slice) override {
+    bool busy = bool(slice);
+    if (slice) send(channel, copier, std::move(*slice));
+    for (; queue_->arrival(); busy = true) land(channel, copier);
+    const Wish::When when = flights_.empty() ? Wish::kNever : next_look(channel, busy);
+    const bool full = flights_.size() == BounceBuffer::kHeaders ||
+                      slots_used_ == BounceBuffer::kSlots || flying_bytes_ >= window_;
+    return {when, !full && !queue_->backlogged(), u32(flights_.size())};
   }
 
   void send(Channel& channel, Copier& copier, Slice slice) {
@@ -175,7 +159,6 @@ class SendingWorker : public RdmaWorker {
     flying_bytes_ -= slice.frame.bytes;
     channel.finish(slice, *this, copier);
     flights_.pop_front();
-    rings_when_empty_.reset();
   }
 
   Keys pool_, peer_pool_;
@@ -183,24 +166,17 @@ class SendingWorker : public RdmaWorker {
   const u64 max_write_;
   std::deque<Flight> flights_;
   u64 slots_used_ = 0, flying_bytes_ = 0, window_;
-  std::optional<u32> rings_when_empty_;
 };
 
-class ReceivingWorker : public RdmaWorker {
+class ReceivingPath : public RdmaPath {
  public:
-  using RdmaWorker::RdmaWorker;
+  using RdmaPath::RdmaPath;
 
  private:
-  void run(Channel& channel, Copier& copier) override {
-    for (i64 busy_ns = 0; !channel.stopping();) {
-      if (const auto immediate = queue_->arrival()) {
-        receive(channel, copier, *immediate);
-        queue_->send_empty();
-        busy_ns = now_ns();
-      } else {
-        rest(channel, busy_ns);
-      }
-    }
+  Wish step(Channel& channel, Copier& copier, std::optional<Slice>) override {
+    const auto immediate = queue_->arrival();
+    if (immediate) receive(channel, copier, *immediate), queue_->send_empty();
+    return {next_look(channel, bool(immediate))};
   }
 
   void receive(Channel& channel, Copier& copier, u32 immediate) {
@@ -229,18 +205,18 @@ u64 bounce_buffer_bytes(const Channel& channel) {
   return BounceBuffer{channel.tuning().packed_bytes}.bytes();
 }
 
-std::unique_ptr<Worker> make_rdma_sending_worker(const Channel& channel,
-                                                 std::shared_ptr<QueuePair> queue, Span bounce,
-                                                 Span peer_bounce, std::vector<Span> pool,
-                                                 std::vector<Span> peer_pool, u32 max_write) {
-  return std::make_unique<SendingWorker>(channel, std::move(queue), bounce, peer_bounce,
-                                         Keys(std::move(pool), "sender's"),
-                                         Keys(std::move(peer_pool), "receiver's"), max_write);
+std::unique_ptr<Path> make_rdma_sending_path(const Channel& channel,
+                                             std::shared_ptr<QueuePair> queue, Span bounce,
+                                             Span peer_bounce, std::vector<Span> pool,
+                                             std::vector<Span> peer_pool, u32 max_write) {
+  return std::make_unique<SendingPath>(channel, std::move(queue), bounce, peer_bounce,
+                                       Keys(std::move(pool), "sender's"),
+                                       Keys(std::move(peer_pool), "receiver's"), max_write);
 }
 
-std::unique_ptr<Worker> make_rdma_receiving_worker(const Channel& channel,
-                                                   std::shared_ptr<QueuePair> queue, Span bounce) {
-  return std::make_unique<ReceivingWorker>(std::move(queue), checked(channel, bounce));
+std::unique_ptr<Path> make_rdma_receiving_path(const Channel& channel,
+                                               std::shared_ptr<QueuePair> queue, Span bounce) {
+  return std::make_unique<ReceivingPath>(std::move(queue), checked(channel, bounce));
 }
 
 }  // namespace kvxfer

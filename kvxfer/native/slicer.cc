@@ -1,0 +1,197 @@
+#include "slicer.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "event_queue.h"
+
+namespace kvxfer {
+namespace {
+
+// Adds the fragments that each segment starts in one plane. Most have copies of the same form.
+void count_fragments(const Shape shape, const Segment* segments, u32 count, Mode view, u64* out) {
+  StridedCopy strided{};
+  i64 src_end = -1, dst_end = -1;
+  for (u32 i = 0; i < count; ++i) {
+    const Segment& segment = segments[i];
+    if (!i || segment.rows != segments[i - 1].rows) strided = make_copy(shape, segment, view);
+    const i64 src = segment.src_block * shape.src.block + segment.src_row * shape.src.row;
+    const i64 dst = segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row;
+    out[i] += strided.fragments() -
+              ((view == kUnpack || src == src_end) & (view == kPack || dst == dst_end));
+    const bool whole = strided.fragments() == 1;
+    src_end = whole ? src + strided.bytes : -1, dst_end = whole ? dst + strided.bytes : -1;
+  }
+}
+
+bool same_shape(const Plane& a, const Plane& b) {
+  static_assert(std::has_unique_object_representations_v<Shape>);
+  return !std::memcmp(&a.shape, &b.shape, sizeof(Shape));
+}
+
+void require(bool holds, const char* what) {
+  if (!holds) throw WorkerError(kViolated, std::string("the peer sent a frame ") + what);
+}
+
+}  // namespace
+
+Slicer::Slicer(std::vector<Layer> layers, bool both_sides, Tuning tuning, bool sending,
+               bool copy_at_end)
+    : layers_(std::move(layers)),
+      tuning_(tuning),
+      both_sides_(both_sides),
+      sending_(sending),
+      copy_at_end_(copy_at_end) {
+  const Layer* last = nullptr;
+  for (Layer& layer : layers_) {
+    if (layer.planes.empty() || layer.planes.size() > kMaxParts) {
+      throw std::invalid_argument("a layer has too few or too many parts");
+    }
+    for (const Plane& plane : layer.planes) layer.row_bytes += plane.shape.row_bytes();
+    layer.like_last = last && last->overlap == layer.overlap &&
+                      std::equal(layer.planes.begin(), layer.planes.end(), last->planes.begin(),
+                                 last->planes.end(), same_shape);
+    last = &layer;
+  }
+}
+
+std::shared_ptr<Job> Slicer::make_job(const std::vector<u32>& totals, int only_layer) const {
+  auto job = std::make_shared<Job>();
+  for (u32 total : totals) {
+    Table& table = job->tables.emplace_back();
+    table.total = total;
+    table.segments.reset(new Segment[total]);
+    table.fragments_before.reset(new u64[total + 1]);
+    table.fragments_before[0] = 0;
+  }
+  job->layers.resize(layers_.size());
+  for (u32 i = 0; i < layers_.size(); ++i) {
+    const u32 total = totals.at(layers_[i].overlap);
+    job->layers[i].wanted = total && (only_layer < 0 || u32(only_layer) == i);
+    job->remaining += job->layers[i].wanted ? total : 0;
+  }
+  job->untaken = job->remaining;
+  return job;
+}
+
+Slicer::Addition Slicer::prepare(Job& job, u32 overlap, const Segment* segments, u32 count) const {
+  Table& table = job.tables.at(overlap);
+  if (count > table.total - table.known) throw std::invalid_argument("more segments than planned");
+  const Layer& layer = *std::find_if(layers_.begin(), layers_.end(),
+                                     [&](const Layer& each) { return each.overlap == overlap; });
+  std::copy_n(segments, count, &table.segments[table.known]);
+  u64* const fragments = &table.fragments_before[table.known];
+  std::fill_n(fragments + 1, count, 0);
+  // Only the sides that this endpoint addresses can split a fragment.
+  const Mode view = both_sides_ ? kDirect : sending_ ? kPack : kUnpack;
+  for (const Plane& plane : layer.planes) {
+    count_fragments(plane.shape, segments, count, view, fragments + 1);
+  }
+  std::partial_sum(fragments, fragments + count + 1, fragments);
+  const u64 bytes = (segments[count - 1].position + segments[count - 1].rows) * layer.row_bytes;
+  return {bytes / fragments[count] < tuning_.pack_below, bytes * layers_.size()};
+}
+
+u32 Slicer::available(const Job& job, u32 index) const {
+  const Layer& layer = layers_[index];
+  const Table& table = job.tables[layer.overlap];
+  if (!job.layers[index].wanted || !table.known) return 0;
+  const u32 watermark = job.slot->watermarks()[layer.watermark].load();
+  const Segment* const first = table.segments.get();
+  if (first[table.known - 1].end <= watermark) return table.known;
+  if (first[0].end > watermark) return 0;
+  return std::partition_point(first, first + table.known,
+                              [&](const Segment& segment) { return segment.end <= watermark; }) -
+         first;
+}
+
+std::optional<Slicer::Ready> Slicer::first_ready(const Job& job) const {
+  for (u32 i = layers_.size(); copy_at_end_ && i--;) {
+    if (job.layers[i].wanted && available(job, i) < job.tables[layers_[i].overlap].total)
+      return std::nullopt;
+  }
+  for (u32 i = 0; i < layers_.size(); ++i) {
+    const u32 taken = job.layers[i].taken;
+    if (taken == job.tables[layers_[i].overlap].known) continue;
+    if (const u32 segments = available(job, i); segments > taken) return Ready{i, segments};
+  }
+  return std::nullopt;
+}
+
+std::optional<Frame> Slicer::cut(Job& job) const {
+  const auto found = first_ready(job);
+  if (!found) return std::nullopt;
+  const u32 first = found->layer, begin = job.layers[first].taken, ready = found->segments;
+  const Table& table = job.tables[layers_[first].overlap];
+  const u64 limit = table.packed ? tuning_.packed_bytes : tuning_.direct_bytes;
+  const Segment* const segments = table.segments.get();
+  const auto bytes_to = [&](const Segment& last) -> u64 {
+    return (last.position + last.rows - segments[begin].position) * layers_[first].row_bytes;
+  };
+  u32 end = ready;
+  if (const u64 all = bytes_to(segments[ready - 1]); all > limit) {
+    // Equal parts, so that no sliver is left over.
+    const u64 part = std::min(limit, all / (all / limit + 1) + bytes_to(segments[begin]));
+    end = std::partition_point(segments + begin + 1, segments + ready,
+                               [&](const Segment& last) { return bytes_to(last) <= part; }) -
+          segments;
+  }
+  const u64 bytes = bytes_to(segments[end - 1]);
+  u32 last = first + 1;
+  while (end == ready && last < layers_.size() && layers_[last].like_last &&
+         (last - first + 1) * bytes <= limit && job.layers[last].taken == begin &&
+         available(job, last) >= end) {
+    ++last;
+  }
+  for (u32 i = first; i < last; ++i) job.layers[i].taken = end;
+  return Frame{job.epoch, first, last - first, begin, end - begin, (last - first) * bytes};
+}
+
+void Slicer::check_length(const Frame& frame) const {
+  require(frame.bytes <= std::max(tuning_.direct_bytes, tuning_.packed_bytes), "that is too long");
+}
+
+void Slicer::accept(Job& job, const Frame& frame) const {
+  const u64 last = u64(frame.first_layer) + frame.layers,
+            end = u64(frame.first_segment) + frame.segments;
+  require(frame.layers && last <= layers_.size(), "for layers that we do not share");
+  const Layer& layer = layers_[frame.first_layer];
+  const Table& table = job.tables[layer.overlap];
+  require(frame.segments && end <= table.known, "beyond the granted blocks");
+  const Segment& tail = table.segments[end - 1];
+  const u64 rows = tail.position + tail.rows - table.segments[frame.first_segment].position;
+  require(frame.bytes == rows * layer.row_bytes * frame.layers, "of the wrong length");
+  for (u32 i = frame.first_layer; i < last; ++i) {
+    Progress& progress = job.layers[i];
+    require(progress.wanted && (i == frame.first_layer || layers_[i].like_last),
+            "for layers that were not granted together");
+    // Paths overtake each other, so ranges ahead of `taken` wait in `early`.
+    auto next = job.early.lower_bound({i, u32(end)});
+    const bool overlaps = next != job.early.begin() && std::prev(next)->first.first == i &&
+                          std::prev(next)->second > frame.first_segment;
+    require(frame.first_segment >= progress.taken && !overlaps, "twice");
+    if (frame.first_segment > progress.taken) {
+      job.early[{i, frame.first_segment}] = end;
+      continue;
+    }
+    progress.taken = end;
+    for (; next != job.early.end() && next->first == std::pair(i, progress.taken);
+         next = job.early.erase(next)) {
+      progress.taken = next->second;
+    }
+  }
+}
+
+Slice Slicer::slice(Job& job, const Frame& frame) const {
+  const Table& table = job.tables[layers_[frame.first_layer].overlap];
+  const u64* const fragments = &table.fragments_before[frame.first_segment];
+  return {job.shared_from_this(),
+          &layers_[frame.first_layer],
+          frame,
+          &table.segments[frame.first_segment],
+          (fragments[frame.segments] - fragments[0]) * frame.layers,
+          table.packed};
+}
+
+}  // namespace kvxfer

@@ -1,0 +1,29 @@
+"""The threads that move the slices of all of an endpoint's channels."""
+
+from contextlib import ExitStack
+
+from kvxfer.native import _core
+from kvxfer.transport import tuning
+from kvxfer.transport.progress_table import ProgressTable
+
+
+class Workers(ExitStack):
+    """Close it after the channels, and before the table. Only a sender has a `table`."""
+
+    def __init__(
+        self,
+        events: _core.EventQueue,
+        device: _core.Device | None = None,
+        table: ProgressTable | None = None,
+    ) -> None:
+        super().__init__()
+        self.pool = _core.WorkerPool(tuning.pool(), device, events)
+        self.callback(self.pool.close)
+        self.watch: _core.ProgressWatch | None = None
+        """Tells the workers of the layers that our own table publishes."""
+        self.doorbell = 0
+        """The one that it waits on."""
+        if table:
+            self.doorbell = table.take_doorbell(self)
+            self.watch = _core.ProgressWatch(self.pool, table.native, self.doorbell, tuning.SPIN_NS)
+            self.callback(self.watch.close)

@@ -124,6 +124,7 @@ class Sends(View[E]):
         tag: Tag = None,
         upto: int | None = None,
         has_payload: bool = False,
+        priority: int = 0,
     ) -> Transfer:
         """Offer a request's cache, and return at once. Each layer leaves after its `ready`.
 
@@ -143,11 +144,17 @@ class Sends(View[E]):
         upto: for chunked prefill, the token at which the first chunk ends. `Transfer.extend`
             begins each later chunk.
         has_payload: promises a call of `Transfer.set_payload`.
+        priority: a signed 64-bit integer. Among transfers that have data ready, a higher one goes
+            first, across peers too. Equals go by fair shares between peers, and by fewest bytes
+            left within a peer. One turn in eight ignores priority, so nothing starves. If the
+            receiver's is not 0, that counts instead.
         """
         if unnamed:
             (timeout,) = named(Sends.send, unnamed, timeout=timeout)
         pool = self._needs(True, "send").pool
-        request = send_request(pool, id, to, blocks, num_tokens, timeout, tag, upto, has_payload)
+        request = send_request(
+            pool, id, to, blocks, num_tokens, timeout, tag, upto, has_payload, priority
+        )
         return self._endpoint.send(request)
 
     def ready(self, layer: int, transfers: Iterable[Transfer]) -> None:
@@ -170,6 +177,7 @@ class Receives(View[E]):
         timeout: float = 30,
         tag: Tag = None,
         source: str | Sequence[str] | None = None,
+        priority: int = 0,
     ) -> Transfer:
         """Reserve blocks for a request, and return at once. It may come before or after `send`.
 
@@ -187,13 +195,19 @@ class Receives(View[E]):
         timeout: the seconds after which the transfer fails as `expired`, unless it is renewed.
         tag: must equal the sender's.
         source: the address of every prefill rank, if they listen and were not told ours.
+        priority: a signed 64-bit integer. Among transfers that have data ready, a higher one goes
+            first, across peers too. Equals go by fair shares between peers, and by fewest bytes
+            left within a peer. One turn in eight ignores priority, so nothing starves. If it is 0,
+            the sender's counts.
         """
         if unnamed:
             skip_tokens, timeout = named(
                 Receives.expect, unnamed, skip_tokens=skip_tokens, timeout=timeout
             )
         pool = self._needs(False, "expect").pool
-        request = expect_request(pool, id, blocks, num_tokens, skip_tokens, timeout, tag, source)
+        request = expect_request(
+            pool, id, blocks, num_tokens, skip_tokens, timeout, tag, source, priority
+        )
         return self._endpoint.expect(request)
 
     def offers(self) -> list[Offer]:

@@ -260,7 +260,9 @@ class AttachedEndpoint(Endpoint):
         with self.reactor.whole:
             slot = self.progress.open(request.upto)
             transfer = self._handles.add(self, request, completion, slot)
-            self._daemon.send(messages.Send(arguments, slot.slot, slot.generation))
+            self._daemon.send(
+                messages.Send(arguments, slot.slot, slot.generation, request.priority)
+            )
             self._owned.use(request.id, blocks)
         return transfer
 
@@ -275,7 +277,7 @@ class AttachedEndpoint(Endpoint):
             transfer = self._handles.add(self, request, completion)
             if mark:
                 self._order.waiting[mark] = partial(self._daemon.send, messages.OpenGate(id))
-            self._daemon.send(messages.Expect(arguments, gated=bool(mark)))
+            self._daemon.send(messages.Expect(arguments, bool(mark), request.priority))
             self._owned.use(id, blocks)
         return transfer
 

@@ -94,12 +94,14 @@ class Send(Message):
     """The first fields of a SendRequest."""
     slot: int
     generation: int
+    priority: int = 0
 
 
 class Expect(Message):
     arguments: tuple[str, WireTables, int, int, float, Any, list[str]]
     """The first fields of an ExpectRequest."""
     gated: bool
+    priority: int = 0
 
 
 class OpenGate(Message, tag="pass"):

@@ -244,7 +244,7 @@ class Session:
     def _on_send(self, endpoint: SendingEndpoint, message: messages.Send) -> None:
         id, to, wire, count = message.arguments[:4]
         tables, more = arrays_from_wire(wire), message.arguments[4:]
-        request = send_request(self._pool, id, to or None, tables, count, *more)
+        request = send_request(self._pool, id, to or None, tables, count, *more, message.priority)
         blocks = self._owned.check_tables(request.tables, count, 0, request.upto)
         slot = Slot(message.slot, checks.integer("generation", message.generation, 0, 2**64 - 1))
         if slot.number - slot.number % SLOTS_AT_ONCE not in self._slots:
@@ -254,7 +254,7 @@ class Session:
     def _on_expect(self, endpoint: ReceivingEndpoint, message: messages.Expect) -> None:
         id, tables, count, skip, timeout, tag, source = message.arguments
         arguments = id, arrays_from_wire(tables), count, skip, timeout, tag, source or None
-        request = expect_request(self._pool, *arguments)
+        request = expect_request(self._pool, *arguments, message.priority)
         blocks = self._owned.check_tables(request.tables, count, skip, count)
         self._begin(id, count, blocks, partial(endpoint.expect, request, message.gated))
 

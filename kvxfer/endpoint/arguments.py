@@ -12,7 +12,7 @@ from kvxfer.plan.tables import Blocks, read_tables, used_entries
 from kvxfer.protocol.messages import Tag, check_tag
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
 from kvxfer.util import checks
-from kvxfer.util.limits import MAX_PEERS, MAX_TABLE_ENTRIES, MAX_TOKENS
+from kvxfer.util.limits import MAX_PEERS, MAX_PRIORITY, MAX_TABLE_ENTRIES, MAX_TOKENS, MIN_PRIORITY
 
 Addresses = str | Sequence[str] | None
 
@@ -27,13 +27,15 @@ def send_request(
     tag: Tag = None,
     upto: int | None = None,
     has_payload: bool = False,
+    priority: int = 0,
 ) -> SendRequest:
     id, num_tokens = checks.transfer_id(id), _read_num_tokens(pool, num_tokens)
     upto = num_tokens if upto is None else checks.integer("upto", upto, 1, num_tokens)
     timeout = checks.seconds("timeout", timeout)
     tag, has_payload = check_tag(tag), checks.flag("has_payload", has_payload)
+    priority = checks.integer("priority", priority, MIN_PRIORITY, MAX_PRIORITY)
     addresses, tables = read_addresses("to", to), read_tables(pool, blocks, num_tokens, 0, upto)
-    return SendRequest(id, addresses, tables, num_tokens, timeout, tag, upto, has_payload)
+    return SendRequest(id, addresses, tables, num_tokens, timeout, tag, upto, has_payload, priority)
 
 
 def expect_request(
@@ -45,11 +47,13 @@ def expect_request(
     timeout: float,
     tag: Tag,
     source: Addresses,
+    priority: int = 0,
 ) -> ExpectRequest:
     id, num_tokens = checks.transfer_id(id), _read_num_tokens(pool, num_tokens)
     skip = checks.integer("skip_tokens", skip_tokens, 0, num_tokens)
     timeout = checks.seconds("timeout", timeout)
     tag, addresses = check_tag(tag), read_addresses("source", source)
+    priority = checks.integer("priority", priority, MIN_PRIORITY, MAX_PRIORITY)
     for group in pool.spec.held_groups if 0 < skip < num_tokens else ():
         if group.opaque and not group.state and skip % group.block_size:
             raise ValueError(
@@ -57,7 +61,7 @@ def expect_request(
                 f"{group.layout!r}, not {skip}"
             )
     tables = read_tables(pool, blocks, num_tokens, skip, num_tokens)
-    return ExpectRequest(id, tables, num_tokens, skip, timeout, tag, addresses)
+    return ExpectRequest(id, tables, num_tokens, skip, timeout, tag, addresses, priority)
 
 
 def next_chunk(pool: Placement, last: SendRequest, blocks: Blocks, upto: int) -> SendRequest:

@@ -29,6 +29,8 @@ class StartJob(Action):
     generation: int
     layer: int
     """The index of the only layer that moves, or -1."""
+    priority: int
+    """The receiver's, or the sender's if that is 0. A higher one moves first."""
 
 
 class AddSegments(Action):

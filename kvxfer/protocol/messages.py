@@ -11,7 +11,14 @@ from msgspec import Meta, Struct, field
 
 from kvxfer.errors import REASONS, TransferError, printable
 from kvxfer.util import checks
-from kvxfer.util.limits import MAX_ID_CHARS, MAX_PAYLOAD_BYTES, MAX_TAG_BYTES, MAX_TOKENS
+from kvxfer.util.limits import (
+    MAX_ID_CHARS,
+    MAX_PAYLOAD_BYTES,
+    MAX_PRIORITY,
+    MAX_TAG_BYTES,
+    MAX_TOKENS,
+    MIN_PRIORITY,
+)
 
 VERSION = 1
 OLDEST_VERSION = 1
@@ -21,6 +28,7 @@ Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Seconds = Annotated[float, Meta(ge=0, lt=2.0**63)]
+Priority = Annotated[int, Meta(ge=MIN_PRIORITY, le=MAX_PRIORITY)]
 Payload = Annotated[bytes, Meta(max_length=MAX_PAYLOAD_BYTES)]
 WireTables = dict[str, bytes]
 """Each group's block table, as int32."""
@@ -129,6 +137,7 @@ class Offer(Message):
     into: WireTables | None = None
     # The sender takes a grant that skips every token, and answers it with the payload.
     has_payload: bool = False
+    priority: Priority = 0
 
     def __post_init__(self) -> None:
         check_tag(self.tag)
@@ -139,6 +148,7 @@ class Grant(Message):
     epoch: Count = field(name="ticket")
     skip: Count
     blocks: WireTables | None = None
+    priority: Priority = 0
 
 
 class Extend(Message):

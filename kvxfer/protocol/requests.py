@@ -20,6 +20,7 @@ class SendRequest(NamedTuple):
     upto: int
     """Where the current chunk ends. The tables reach that far."""
     has_payload: bool = False
+    priority: int = 0
     contents: Contents | None = None
     layer: int | None = None
     """An unreserved write moves this one layer, `into` blocks that the sender names."""
@@ -35,6 +36,7 @@ class ExpectRequest(NamedTuple):
     tag: Tag
     source: list[str]
     """Empty if senders dial us."""
+    priority: int = 0
     contents: Contents | None = None
     layer: int | None = None
     """Set for an unreserved write."""

@@ -5,6 +5,7 @@ MAX_PEERS = 1000
 MAX_TRANSFERS = 1 << 15  # in flight at one endpoint, unexpected offers included
 MAX_ID_CHARS = 256
 MAX_TAG_BYTES = 1024
+MIN_PRIORITY, MAX_PRIORITY = -(2**63), 2**63 - 1
 MAX_PAYLOAD_BYTES = 64 << 10
 MAX_MESSAGE_BYTES = 128 << 20  # the block table of MAX_TOKENS in blocks of one, twice
 MAX_TABLE_ENTRIES = 32_000_000  # of all groups: at 4 bytes each, they leave room in one message

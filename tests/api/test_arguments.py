@@ -60,6 +60,7 @@ def test_a_transfer_made_of_scalars_works(scalar):
             id, blocks, scalar(8), skip_tokens=scalar(4), timeout=seconds, tag=5
         )
         more = {"tag": scalar(5), "upto": scalar(4), "has_payload": scalar(True)}
+        more["priority"] = scalar(-3)
         sent = sender.send(id, to, blocks, scalar(8), timeout=scalar(60), **more)
         sent.renew(seconds)
         for layer in map(scalar, range(2)):
@@ -94,6 +95,16 @@ def test_what_only_looks_like_a_number_is_refused():
                 sent.ready(wrong)
         sent.cancel()
         assert sender.drain(10**400)
+
+
+@pytest.mark.parametrize("wrong", [2**63, -(2**63) - 1, 1.0, True, None, "1"])
+def test_a_priority_is_a_signed_64_bit_integer(wrong):
+    cache = KVCache.allocate(CacheSpec(**SPEC), 4)
+    with Sender(cache) as sender, Receiver(cache) as receiver:
+        with pytest.raises(ValueError, match="priority must be an integer"):
+            receiver.expect("a", [0], 4, priority=wrong)
+        with pytest.raises(ValueError, match="priority must be an integer"):
+            sender.send("a", receiver.address, [1], 4, priority=wrong)
 
 
 def test_tables_that_no_message_could_hold_are_refused_at_the_call():

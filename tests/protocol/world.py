@@ -37,6 +37,8 @@ class Request:
     decode_dials: bool = False
     gated: bool = False
     timeout: float = LONGEST_TIMEOUT
+    send_priority: int = 0
+    expect_priority: int = 0
     earliest_deadline: float = float("inf")
     landed: set = field(default_factory=set)
 
@@ -203,7 +205,9 @@ class Node:
         if request.has_payload:
             call.todo.append(partial(self._tell, "set_payload", id, id.encode()))
         to, more = [peer.address for peer in peers], (None, upto, request.has_payload)
-        send = requests.SendRequest(id, to, tables, request.tokens, request.timeout, *more)
+        send = requests.SendRequest(
+            id, to, tables, request.tokens, request.timeout, *more, request.send_priority
+        )
         with self.driver() as machine:
             machine.send(send, requests.Slot(call.slot, slot.generation), peers, None)
 
@@ -214,7 +218,7 @@ class Node:
             call.todo.append(partial(self._tell, "gate_passed", request.id))
         expect = requests.ExpectRequest(
             request.id, tables, request.tokens, request.skip, request.timeout, None, source
-        )
+        )._replace(priority=request.expect_priority)
         with self.driver() as machine:
             machine.expect(expect, request.gated, peers, None)
 

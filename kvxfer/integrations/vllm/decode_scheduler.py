@@ -49,6 +49,7 @@ class DecodeScheduler:
     """A load that cannot start still takes blocks, and then fails, so that vLLM's policy decides.
 
     shares_prefixes: vLLM's prefix cache is on, so a prompt's samples can share what one has loaded.
+    by_priority: vLLM schedules by its requests' priorities, so their caches move by them too.
     """
 
     def __init__(
@@ -59,9 +60,11 @@ class DecodeScheduler:
         num_workers: int = 1,
         shares_prefixes: bool = False,
         clock: Callable[[], float] = time.monotonic,
+        by_priority: bool = False,
     ) -> None:
         self._directory, self._describe, self._blocks = directory, describe, blocks
         self._num_workers, self._shares_prefixes, self._clock = num_workers, shares_prefixes, clock
+        self._by_priority = by_priority
         # These are by vLLM's ids. The unclaimed are waiting too.
         self._waiting: dict[str, _Wanted] = {}
         self._unclaimed: dict[str, _Wanted] = {}
@@ -145,7 +148,8 @@ class DecodeScheduler:
             self._loading[name] = wanted
             self._first_samples.setdefault(key.prompt, request)
             sources = wanted.sources.result()
-            self._step.loads.append(Load(name, key, tables, wanted.skip, sources))
+            priority = params.read_priority(request) if self._by_priority else 0
+            self._step.loads.append(Load(name, key, tables, wanted.skip, sources, priority))
 
     def update(self, report: Report, ended: Iterable[str]) -> None:
         """Take what the workers say. The loads in `ended` have ended at all, well or not."""

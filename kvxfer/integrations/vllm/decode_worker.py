@@ -132,7 +132,8 @@ class DecodeWorker:
                 pool, id, blocks, key.num_tokens, load.skip, timeout, key.tag, load.sources
             )
             contents = key.all_contents(self._layout.names_digest, self._adapters)
-            transfer = self._receiver.expect(request._replace(contents=contents))
+            request = request._replace(priority=load.priority, contents=contents)
+            transfer = self._receiver.expect(request)
         except ValueError as error:
             log.warning("cannot load %s: %s", key.name, error)
             self._decline(key, load.sources)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from kvxfer.control.address import format_address, parse_address
 from kvxfer.errors import printable
 from kvxfer.protocol.contents import Contents
+from kvxfer.util.limits import MAX_PRIORITY, MIN_PRIORITY
 
 _NAME = re.compile(r"[\w.:@=+-]{1,128}", re.ASCII)
 _HOST = re.compile(r"[\w.-]{1,253}|[0-9a-fA-F:.]{2,45}", re.ASCII)
@@ -111,6 +112,11 @@ def read_key(request: Any, transfer_id: str) -> TransferKey:
     return TransferKey(
         f"{transfer_id}/{index}", request.num_prompt_tokens - 1, adapter=request.lora_request
     )
+
+
+def read_priority(request: Any) -> int:
+    """In vLLM a lower number goes first, and in kvxfer a higher one."""
+    return max(MIN_PRIORITY, min(-int(request.priority), MAX_PRIORITY))
 
 
 def read_prefill(request: Any) -> Prefill:

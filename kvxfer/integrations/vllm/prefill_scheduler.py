@@ -25,6 +25,7 @@ class _Send:
     transfer_id: str
     key: TransferKey
     prompt: Future[Prompt]
+    priority: int
     upto: int = 0
     second: bool = False
     withdrawn: bool = False
@@ -39,6 +40,7 @@ class PrefillScheduler:
     block_size: a multiple of every group's.
     hold_last: the last chunk waits for the request's end too, so that a preempted attempt cannot
         succeed in the time between the reuse of its blocks and our hearing of it.
+    by_priority: vLLM schedules by its requests' priorities, so their caches move by them too.
     """
 
     def __init__(
@@ -47,9 +49,10 @@ class PrefillScheduler:
         held: HeldCaches,
         describe: Callable[[Any], Future[Prompt]],
         hold_last: bool = False,
+        by_priority: bool = False,
     ) -> None:
         self._block_size, self._held, self._describe = block_size, held, describe
-        self._hold_last = hold_last
+        self._hold_last, self._by_priority = hold_last, by_priority
         self._sends: dict[str, _Send] = {}
         self._names: set[str] = set()
         # For each header: how often it has come before, and the keys of its latest coming.
@@ -67,7 +70,9 @@ class PrefillScheduler:
         except ValueError as error:
             log.warning("request %s sends no cache: %s", printable(name), error)
             return False
-        self._sends[name] = send = _Send(request, transfer_id, key, self._describe(request))
+        priority = params.read_priority(request) if self._by_priority else 0
+        send = _Send(request, transfer_id, key, self._describe(request), priority)
+        self._sends[name] = send
         self._names.add(key.name)
         if not key.num_tokens or request.skip_reading_external_kv:
             self._withdraw(send)  # decode computes such a prompt itself
@@ -111,7 +116,15 @@ class PrefillScheduler:
             if not send.upto:
                 return False
         elif send.upto < key.num_tokens:
-            chunk = Chunk(name, key, tables, key.num_tokens, send.second, computed=True)
+            chunk = Chunk(
+                name,
+                key,
+                tables,
+                key.num_tokens,
+                send.second,
+                computed=True,
+                priority=send.priority,
+            )
             self._step.chunks.append(chunk)
         self._step.held.append(name)
         self._held.add(name, sum(len(table) - table.count(0) for table in tables))
@@ -147,7 +160,9 @@ class PrefillScheduler:
             upto = self._sendable(send, send.request.num_computed_tokens + count)
             if upto > send.upto:
                 send.upto = upto
-                step.chunks.append(Chunk(name, send.key, tables(name), upto))
+                step.chunks.append(
+                    Chunk(name, send.key, tables(name), upto, priority=send.priority)
+                )
         return step
 
     def _own_transfer_id(self, request: Any) -> str:

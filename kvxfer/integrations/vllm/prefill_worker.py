@@ -164,7 +164,8 @@ class PrefillWorker:
                     pool, id, None, blocks, key.num_tokens, timeout, key.tag, chunk.upto
                 )
                 contents = key.all_contents(self._layout.names_digest, self._adapters)
-                transfer = self._sender.send(request._replace(contents=contents))
+                request = request._replace(priority=chunk.priority, contents=contents)
+                transfer = self._sender.send(request)
             elif transfer is not None:
                 transfer.extend(blocks=blocks, upto=chunk.upto)
         except ValueError as error:

@@ -41,11 +41,13 @@ class Scheduler:
         background = ThreadPoolExecutor(2, "kvxfer-hash")
         self._model = Model(config, host.core, background)
         describe = Prompts(config.model_config.model, background).describe
+        by_priority = config.scheduler_config.policy == "priority"
         self._prefill = PrefillScheduler(
             math.lcm(*(group.block_size for group in cache_config.transfer_groups)),
             HeldCaches(cache_config.num_blocks, time.monotonic),
             describe,
             hold_last=engine.reuses_blocks_early(config, cache_config),
+            by_priority=by_priority,
         )
         self._decode = DecodeScheduler(
             Directory(settings),
@@ -53,6 +55,7 @@ class Scheduler:
             host,
             config.parallel_config.world_size,
             shares_prefixes=config.cache_config.enable_prefix_caching,
+            by_priority=by_priority,
         )
         # vLLM does not say that it lacks blocks. It asks about a request, and then gives it none.
         self._asked_in_vain = False

@@ -21,6 +21,7 @@ class Chunk(NamedTuple):
     """The first attempt was preempted."""
     computed: bool = False
     """An earlier step computed these tokens, not this one."""
+    priority: int = 0
 
 
 class Load(NamedTuple):
@@ -32,6 +33,7 @@ class Load(NamedTuple):
     tables: Tables
     skip: int
     sources: Sequence[str]
+    priority: int = 0
 
 
 class Claim(NamedTuple):

@@ -129,7 +129,13 @@ class Handshake(ABC, Generic[S]):
         return (state, part, part.attempt) if part.attempt.offer.epoch == record.epoch else None
 
     def _start_job(
-        self, state: S, part: PeerTransfer, channel: ChannelState, slot: Slot, layer: int | None
+        self,
+        state: S,
+        part: PeerTransfer,
+        channel: ChannelState,
+        slot: Slot,
+        layer: int | None,
+        priority: int,
     ) -> None:
         assert part.attempt is not None
         offer, layout, skip = part.attempt.offer, part.attempt.layout, part.attempt.skip
@@ -139,7 +145,9 @@ class Handshake(ABC, Generic[S]):
             tokens = moved_tokens(overlap.dst, offer.tokens, skip, overlap.whole_blocks)
             totals[index] = count_segments(overlap, tokens)
         only = -1 if layer is None else [each.number for each in layout.layers].index(layer)
-        self._act(StartJob(channel, offer.epoch, totals, slot.number, slot.generation, only))
+        self._act(
+            StartJob(channel, offer.epoch, totals, slot.number, slot.generation, only, priority)
+        )
         part.phase, part.access = Phase.GRANTED, Access.LOCAL
         part.channel, part.job_epoch = channel, offer.epoch
         self._jobs[channel, offer.epoch] = state, part

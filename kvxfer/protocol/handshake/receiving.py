@@ -126,13 +126,15 @@ class ReceiveHandshake(Handshake[ReceiveState]):
             return self._fail(state, TransferError("protocol", "the offer names no blocks to read"))
         if (channel, offer.epoch) in self._jobs:
             return self._fail(state, TransferError("protocol", "the offer's epoch is in use"))
-        self._start_job(state, part, channel, slot, request.layer)
+        self._start_job(
+            state, part, channel, slot, request.layer, request.priority or offer.priority
+        )
         if pulled:
             self._plan(channel, attempt, attempt.peer_tables, request.tables, offer.upto or 0)
         else:
             self._plan(channel, attempt, None, request.tables, request.num_tokens)
         if not pulled or channel.checksum:
-            grant = Grant(state.id, offer.epoch, request.skip)
+            grant = Grant(state.id, offer.epoch, request.skip, priority=request.priority)
             if channel.mode is Mode.WRITE:
                 grant.blocks, part.access = tables_to_wire(request.tables), Access.BOTH
             self._act(Send(part.peer, grant))

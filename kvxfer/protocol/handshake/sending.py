@@ -78,7 +78,7 @@ class SendHandshake(Handshake[SendState]):
         epoch, tokens = next(self._epochs), request.num_tokens
         offer = Offer(state.id, epoch, channel.number, tokens, seconds, overlaps, confirms)
         offer.tag, offer.contents = request.tag, request.contents if layout.by_content else None
-        offer.has_payload = request.has_payload
+        offer.has_payload, offer.priority = request.has_payload, request.priority
         if request.into:
             offer.layer, offer.into = request.layer, tables_to_wire(request.into)
         if pulled:
@@ -108,7 +108,9 @@ class SendHandshake(Handshake[SendState]):
             pool, blocks = attempt.layout.dst, grant.blocks or {}
             attempt.peer_tables = tables_from_wire(pool, blocks, count, grant.skip, count)
         self._act(Subscribe(channel, slot.number, own=True))
-        self._start_job(state, part, channel, slot, request.layer)
+        self._start_job(
+            state, part, channel, slot, request.layer, grant.priority or request.priority
+        )
         self._plan(channel, attempt, request.tables, attempt.peer_tables, request.upto)
 
     def _moved(self, state: SendState, part: PeerTransfer, attempt: Attempt) -> None:

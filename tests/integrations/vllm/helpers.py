@@ -25,6 +25,7 @@ def request(name="r", tokens=100, **params):
         prompt_is_token_ids=None,
         lora_request=None,
         cache_salt=None,
+        priority=0,
         mm_features=[],
         skip_reading_external_kv=False,
         abort_immediately=False,

@@ -218,3 +218,23 @@ def test_a_load_is_dropped_if_the_model_changes_before_vllm_has_cached_it(decode
     decode.scheduler.model_changed(lambda _: True)
     decode.scheduler.update(Report(), ["r"])
     decode.blocks.requeue.assert_called_once_with(req)
+
+
+@pytest.mark.parametrize(
+    ("by_priority", "vllms", "ours"),
+    [(False, 5, 0), (True, 5, -5), (True, -(2**63), 2**63 - 1), (True, 10**30, -(2**63))],
+)
+def test_a_lower_number_in_vllm_is_a_higher_priority_under_that_policy(by_priority, vllms, ours):
+    sender, req = prefill(hold_last=True, by_priority=by_priority), request()
+    req.priority = vllms
+    sender.add(req)
+    chunks = compute(sender, req, 100).chunks
+    sender.finish(req, TABLES, completed=True)
+    assert [chunk.priority for chunk in chunks + plan(sender).chunks] == [ours, ours]
+
+    (sources := Future()).set_result(["127.0.0.1:1"])
+    directory = SimpleNamespace(find=lambda *_: sources)
+    receiver = DecodeScheduler(directory, describe, Mock(), by_priority=by_priority)
+    receiver.add(req)
+    receiver.start(req, TABLES, receiver.match(req, 0, MODEL))
+    assert [load.priority for load in plan(receiver).loads] == [ours]

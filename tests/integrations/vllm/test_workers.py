@@ -19,6 +19,7 @@ from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Claim, Load, Step
 from tests.harness.endpoints import until
+from tests.harness.jobs import started_jobs
 
 ORDERS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 LAYERS, TOKENS, HEADS, WIDTH, BLOCKS = 3, 70, 4, 8, 24
@@ -404,3 +405,13 @@ def test_caches_as_gpu_back_ends_make_them_move_between_processes(device, transp
     results = vllm_worker.measure(vllm_worker.parse(flags))
     found = {name: (result["transport"], result["verified"]) for name, result in results}
     assert found == dict.fromkeys(vllm_worker.CASES, (transport, True))
+
+
+@pytest.mark.parametrize(("prefills", "decodes", "effective"), [(-4, 0, -4), (-4, 9, 9)])
+def test_a_requests_priority_reaches_the_workers(pair, prefills, decodes, effective):
+    source, prefill, _, decode, load = pair
+    jobs = started_jobs(decode._receiver)
+    decode.begin(Step(loads=[load._replace(priority=decodes)]))
+    forward(prefill, chunks=[source.chunk(priority=prefills)])
+    assert poll(decode) == ARRIVED
+    assert [job.priority for job in jobs] == [effective]

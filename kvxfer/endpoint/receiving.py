@@ -20,6 +20,8 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
     on_offer: is called on the callbacks' thread.
     accept: is called under it, and returns the request with which to expect the offer at once.
         An exception from it counts as the sender's breach of the protocol.
+
+    `on_news` is the machine's. It is called under the lock, and must be quick.
     """
 
     def __init__(
@@ -28,8 +30,10 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
         options: Options,
         on_offer: Callable[[Offer], object] | None = None,
         accept: Callable[[messages.Offer], ExpectRequest] | None = None,
+        on_news: Callable[[str], object] | None = None,
     ) -> None:
         super().__init__(cache, options, ReceiveMachine, sending=False)
+        self._machine.on_news = on_news
         self.exact_windows: set[str] = set()
         """With `by_content`: the ids whose windows came without the earlier rows of their first
         block. The caller removes each."""

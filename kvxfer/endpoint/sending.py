@@ -1,6 +1,7 @@
 """The local endpoint that sends."""
 
 import threading
+from collections.abc import Callable
 
 from kvxfer.cache.kvcache import KVCache
 from kvxfer.control.reactor import locked
@@ -15,8 +16,13 @@ from kvxfer.util.limits import MAX_TRANSFERS
 
 
 class SendingEndpoint(LocalEndpoint[SendMachine]):
-    def __init__(self, cache: KVCache, options: Options) -> None:
+    """`on_news` is the machine's. It is called under the lock, and must be quick."""
+
+    def __init__(
+        self, cache: KVCache, options: Options, on_news: Callable[[str], object] | None = None
+    ) -> None:
         super().__init__(cache, options, SendMachine, sending=True)
+        self._machine.on_news = on_news
         assert self.progress_table is not None
         table, layers = self.progress_table.native, cache.spec.held_layers
         self.progress = Progress(table, range(MAX_TRANSFERS), layers, self._order)

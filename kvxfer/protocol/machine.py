@@ -10,6 +10,7 @@ from msgspec import Struct
 from kvxfer.errors import TransferError
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol.actions import Action, CloseChannel, Complete, Disconnect, Send
+from kvxfer.protocol.deadlines import Deadlines
 from kvxfer.protocol.handshake import notices
 from kvxfer.protocol.handshake.base import Handshake, S
 from kvxfer.protocol.messages import (
@@ -58,7 +59,11 @@ class Machine(ABC, Generic[S]):
         """Once set, no new transfer starts."""
         self.last_refused_peer = ""
         """A likely cause, for the message of a transfer that expires."""
+        self.on_news: Callable[[str], object] | None = None
+        """Hears of an id that a peer has asked for or offered unexpectedly, or that has ended."""
         self._now = 0.0
+        self._deadlines = Deadlines()
+        self._uncalled: dict[str, Admission[S]] = {}  # of `live`
         self._actions: deque[Action] = deque()
         self._ended: OrderedDict[str, TransferError | None] = OrderedDict()
 
@@ -84,7 +89,7 @@ class Machine(ABC, Generic[S]):
 
     def renew(self, transfer_id: str, seconds: float) -> None:
         if (admission := self.live.get(transfer_id)) and not admission.error:
-            admission.state.deadline = self._now + seconds
+            self._deadlines.set(admission.state, self._now + seconds)
             for peer, part in admission.state.peers.items():
                 if part.phase is not Phase.DONE:
                     self._send(peer, Renew(transfer_id, seconds))
@@ -107,9 +112,8 @@ class Machine(ABC, Generic[S]):
 
     def refuse_new(self, error: TransferError) -> None:
         self.refusal = error
-        for transfer_id, admission in self.live.items():
-            if not admission.called:
-                self.fail(transfer_id, error)
+        for transfer_id in self._uncalled:
+            self.fail(transfer_id, error)
 
     def failure(self, transfer_id: str) -> TransferError | None:
         """Why an id has failed, if it has and is still remembered."""
@@ -127,13 +131,11 @@ class Machine(ABC, Generic[S]):
     # From the timer.
 
     def tick(self) -> float:
-        """Act on the deadlines that have passed, and return the next one."""
+        """Act on the deadlines that have passed, and return a time no later than the next."""
         for peer in self.peers:
             peer.tick(self._now)
-        for admission in self.live.values():
-            state = admission.state
-            if state.deadline > self._now:
-                continue
+        for state in self._deadlines.passed(self._now):
+            admission = self.live[state.id]
             if not admission.error:
                 what = f"transfer {state.id!r} ran out of time {self._waiting_for(admission)}"
                 self.fail(state.id, TransferError("expired", what))
@@ -143,7 +145,7 @@ class Machine(ABC, Generic[S]):
             for part in state.peers.values():
                 if part.access is not Access.NONE and part.channel:
                     as_peer(part.peer).close_channel(part.channel.number, why, fenced=True)
-        return min((each.state.deadline for each in self.live.values()), default=float("inf"))
+        return self._deadlines.next_alarm()
 
     # From connections and channels.
 
@@ -243,10 +245,12 @@ class Machine(ABC, Generic[S]):
         """Admit a caller's transfer. Returns None if it has failed at once."""
         earlier = self._ended.pop(transfer_id, None)
         error = error or earlier
+        self._uncalled.pop(transfer_id, None)
         if not (admission := self.live.get(transfer_id)):
             error = error or self._no_room()
-            admission = self._admit(transfer_id, timeout)
-        admission.called, admission.state.deadline = True, self._now + timeout
+            self.live[transfer_id] = admission = Admission(self.handshake.open(transfer_id))
+        admission.called = True
+        self._deadlines.set(admission.state, self._now + timeout)
         for peer in peers:
             self.handshake.join(admission.state, peer)
         if error:
@@ -255,6 +259,7 @@ class Machine(ABC, Generic[S]):
 
     def _heard_of(self, peer: PeerState, transfer_id: str, seconds: float) -> Admission[S] | None:
         """Admit an id that a peer names, or tell the peer why not."""
+        self._tell_news(transfer_id)
         admission, error = self.live.get(transfer_id), None
         if transfer_id in self._ended:
             used = TransferError("duplicate", f"the id {transfer_id!r} was used")
@@ -266,9 +271,15 @@ class Machine(ABC, Generic[S]):
         return admission or self._admit(transfer_id, seconds + DRAIN_SECONDS)
 
     def _admit(self, transfer_id: str, seconds: float) -> Admission[S]:
-        self.live[transfer_id] = admission = Admission(self.handshake.open(transfer_id))
-        admission.state.deadline = self._now + seconds
+        """Admit an id that the caller has no handle on."""
+        admission = Admission(self.handshake.open(transfer_id))
+        self.live[transfer_id] = self._uncalled[transfer_id] = admission
+        self._deadlines.set(admission.state, self._now + seconds)
         return admission
+
+    def _tell_news(self, transfer_id: str) -> None:
+        if self.on_news:
+            self.on_news(transfer_id)
 
     def _no_room(self) -> TransferError | None:
         return too_many(len(self.live)) or self.refusal
@@ -283,7 +294,8 @@ class Machine(ABC, Generic[S]):
         self, admission: Admission[S], error: TransferError, origin: PeerState | None
     ) -> None:
         state = admission.state
-        admission.error, state.deadline = error, self._now + DRAIN_SECONDS
+        admission.error = error
+        self._deadlines.set(state, self._now + DRAIN_SECONDS)
         for peer, part in state.peers.items():
             if part.phase is not Phase.DONE and peer is not origin:
                 self._refuse(peer, state.id, error)
@@ -321,12 +333,16 @@ class Machine(ABC, Generic[S]):
         if isinstance(notice, notices.Failed):
             return self._failed(admission, notice.error, None)
         del self.live[state.id]
+        self._deadlines.remove(state.id)
         self._remember(state.id, admission.error)
         if admission.called:
             self._actions.append(Complete(state, admission.error))
+        else:
+            del self._uncalled[state.id]
 
     def _remember(self, transfer_id: str, error: TransferError | None) -> None:
         self._ended[transfer_id] = error
+        self._tell_news(transfer_id)
         if len(self._ended) > limits.REMEMBERED:
             self._ended.popitem(last=False)
 

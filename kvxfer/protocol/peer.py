@@ -55,6 +55,7 @@ class Peer(PeerState):
         self._act = actions.append
         self._last_number = 0
         self._building: dict[int, bool] = {}  # by number: whether it has broken meanwhile
+        self._replaced: dict[int, list[str]] = {}  # by number: the ids that may still use it
         self._best: tuple[int, int] | None = None
         self._reprobe_at, self._reprobe_gap = 0.0, _FIRST_REPROBE_SECONDS
 
@@ -99,6 +100,7 @@ class Peer(PeerState):
         if not (channel := self.channels.pop(number, None)):
             return
         channel.is_open = False
+        self._replaced.pop(number, None)
         if self.current is channel:
             self.current = None
         if tell:
@@ -145,7 +147,7 @@ class Peer(PeerState):
         if not ((current := self.current) and self._best):
             return
         for old in list(self.channels.values()):
-            if old is not current and not self._in_use(old):
+            if old is not current and self._has_drained(old):
                 self.close_channel(old.number, "it was replaced")
         if (current.degraded or current.merit < self._best) and now > self._reprobe_at:
             self._reprobe_at = now + self._reprobe_gap
@@ -159,6 +161,16 @@ class Peer(PeerState):
 
     def _in_use(self, channel: ChannelState) -> bool:
         return any(state.peers[self].channel is channel for state in self.transfers.values())
+
+    def _has_drained(self, replaced: ChannelState) -> bool:
+        """No offer is made on it any more, so an id that has left it is not looked at again."""
+        if (ids := self._replaced.get(replaced.number)) is None:
+            ids = self._replaced[replaced.number] = list(self.transfers)
+        while ids:
+            if (state := self.transfers.get(ids[-1])) and state.peers[self].channel is replaced:
+                return False
+            ids.pop()
+        return True
 
 
 def as_peer(state: PeerState) -> Peer:

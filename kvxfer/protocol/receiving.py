@@ -45,7 +45,7 @@ class ReceiveMachine(Machine[ReceiveState]):
             return
         state = admission.state
         if state.offered:  # until then, only a sender that knows of it gives it more time
-            state.deadline = self._now + seconds
+            self._deadlines.set(state, self._now + seconds)
         for peer in source:
             if peer not in state.peers:
                 self.handshake.add_peer(state, peer)
@@ -57,14 +57,14 @@ class ReceiveMachine(Machine[ReceiveState]):
         admission = self.live[transfer_id]
         if not self.handshake.withdraw(admission.state):
             return False
-        admission.called = False
+        admission.called, self._uncalled[transfer_id] = False, admission
         error = TransferError("cancelled", f"{transfer_id!r} was postponed")
         self._actions.append(Complete(admission.state, error))
         return True
 
     def unexpected(self) -> dict[str, Identity]:
         """Return the offers that nobody expects yet, oldest first."""
-        waiting = (each.state for each in self.live.values() if not (each.called or each.error))
+        waiting = (each.state for each in self._uncalled.values() if not each.error)
         return {state.id: state.identity for state in waiting if state.identity}
 
     def _received_other(self, peer: Peer, message: Message) -> None:

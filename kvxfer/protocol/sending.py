@@ -34,6 +34,12 @@ class SendMachine(Machine[SendState]):
         older = any(peer.layout and not peer.layout.by_content for peer in self.peers)
         return bool(admission and (admission.state.peers or older))
 
+    def connected(self, peer: Peer) -> None:
+        super().connected(peer)
+        if self.on_news and peer.layout and not peer.layout.by_content:  # all are `claimed` now
+            for transfer_id in self.live:
+                self.on_news(transfer_id)
+
     def _received_other(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Want) and peer.layout:
             self._on_want(peer, peer.layout, message)

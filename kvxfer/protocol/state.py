@@ -134,6 +134,7 @@ class TransferState(Struct, eq=False):
 
     id: str
     deadline: float = 0.0
+    """Only `Deadlines.set` may bring it forward."""
     posted_at: float = 0.0
     peers: dict[PeerState, PeerTransfer] = msgspec.field(default_factory=dict)
     aborted: bool = False

@@ -15,6 +15,7 @@ from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.renewals import Renewals
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Claim, Load, Report, Step
+from kvxfer.integrations.vllm.watchlist import Watchlist
 
 log = logging.getLogger(__name__)
 # Prefill needed the blocks, or a client has repeated its request id.
@@ -39,6 +40,7 @@ class DecodeWorker:
         # These are by the keys' names.
         self._claims = Renewals[Claim](settings.timeout)
         self._postponed: dict[str, Claim] = {}
+        self._watched = Watchlist()  # the postponed
         self._loads: dict[str, tuple[Load, Transfer]] = {}
         self._declined: set[str] = set()
         # These have vLLM's ids.
@@ -55,7 +57,10 @@ class DecodeWorker:
             copy_at_end=self._settings.copy_at_end,
             **self._settings.common,
         )
-        self._receiver = ReceivingEndpoint(self._layout.cache, options)
+        self._receiver = ReceivingEndpoint(self._layout.cache, options, on_news=self._watched.note)
+        # What the last receiver had is over, and this one will not report it.
+        self._watched.note_all()
+        self._closed_with = [transfer for _, transfer in self._loads.values()]
 
     def close(self) -> None:
         self._receiver.close()
@@ -80,17 +85,21 @@ class DecodeWorker:
 
     def finished(self) -> tuple[set[str], set[str]]:
         """Return the requests whose loads have ended, each once, and those of them that failed."""
-        self._receiver.finished()
-        for load, transfer in [entry for entry in self._loads.values() if entry[1].done]:
-            del self._loads[load.key.name]
-            self._settle(load, transfer)
+        done, self._closed_with = self._closed_with + self._receiver.finished(), []
+        for transfer in done:
+            load, latest = self._loads.get(TransferKey.name_in(transfer.id), (None, None))
+            if load and latest is transfer:
+                del self._loads[load.key.name]
+                self._settle(load, transfer)
         ended, failed, self._ended, self._failed = self._ended, self._failed, set(), set()
         return ended | failed, failed
 
     def report(self) -> Report:
-        for name, claim in list(self._postponed.items()):
+        for name in self._watched.take():
+            claim = self._postponed[name]
             if not self._receiver.unoffered(self._current_id(claim.key)):
                 del self._postponed[name]
+                self._watched.remove(name)
                 self._report.offered.append(claim.request)
         report, self._report = self._report, Report()
         return report
@@ -153,6 +162,7 @@ class DecodeWorker:
         if load and load.request and transfer and self._receiver.postpone(transfer):
             del self._loads[key.name]
             self._postponed[key.name] = claim = Claim(load.request, key, load.sources)
+            self._watched.add(key.name, key.first_id, key.second_id)
             self._claims.add(key.name, claim)
             self._ended.add(load.request)
             self._report.postponed.append(load.request)
@@ -172,3 +182,4 @@ class DecodeWorker:
     def _forget_claim(self, key: TransferKey) -> None:
         self._claims.remove(key.name)
         self._postponed.pop(key.name, None)
+        self._watched.remove(key.name)

@@ -1,6 +1,7 @@
 """Which finished caches prefill gives up before their time."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -19,21 +20,24 @@ class HeldCaches:
     def __init__(self, num_blocks: int, clock: Callable[[], float]) -> None:
         self._most_unclaimed = num_blocks // 2
         self._clock = clock
-        self._unclaimed: dict[str, _Cache] = {}  # oldest first
+        # The unclaimed, oldest first: those within their grace, and those past it.
+        self._young: OrderedDict[str, _Cache] = OrderedDict()
+        self._old: OrderedDict[str, _Cache] = OrderedDict()
+        self._old_blocks = 0
         self._claimed: dict[str, _Cache] = {}
         self._stuck_since = math.inf
 
     def add(self, request: str, blocks: int) -> None:
-        self._unclaimed[request] = _Cache(self._clock(), blocks)
+        self._young[request] = _Cache(self._clock(), blocks)
 
     def claimed(self, requests: Iterable[str]) -> None:
         for request in requests:
-            if cache := self._unclaimed.pop(request, None):
+            if cache := self._pop_unclaimed(request):
                 self._claimed[request] = cache
 
     def remove(self, requests: Iterable[str]) -> None:
         for request in requests:
-            self._unclaimed.pop(request, None)
+            self._pop_unclaimed(request)
             self._claimed.pop(request, None)
 
     def evict(self, short: bool, stuck: bool) -> list[str]:
@@ -44,14 +48,20 @@ class HeldCaches:
         """
         now = self._clock()
         self._stuck_since = min(self._stuck_since, now) if stuck else math.inf
-        old = {n: c for n, c in self._unclaimed.items() if now - c.since >= GRACE_SECONDS}
-        excess = sum(cache.blocks for cache in old.values()) - self._most_unclaimed
+        while self._young and now - next(iter(self._young.values())).since >= GRACE_SECONDS:
+            name, cache = self._young.popitem(last=False)
+            self._old[name] = cache
+            self._old_blocks += cache.blocks
         evicted = []
-        for name, cache in old.items():
-            if short or stuck or excess > 0:
-                evicted.append(name)
-                excess -= cache.blocks
+        while self._old and (short or stuck or self._old_blocks > self._most_unclaimed):
+            evicted.append(name := next(iter(self._old)))
+            self._pop_unclaimed(name)
         if now - self._stuck_since >= GRACE_SECONDS:
             evicted += [n for n, c in self._claimed.items() if now - c.since >= GRACE_SECONDS]
         self.remove(evicted)
         return evicted
+
+    def _pop_unclaimed(self, request: str) -> _Cache | None:
+        if cache := self._old.pop(request, None):
+            self._old_blocks -= cache.blocks
+        return cache or self._young.pop(request, None)

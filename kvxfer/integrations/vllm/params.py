@@ -48,6 +48,11 @@ class TransferKey(NamedTuple):
         """The attempt that follows if prefill is preempted during the first."""
         return f"{self.name}/2"
 
+    @staticmethod
+    def name_in(id: str) -> str:
+        """The name of the key whose first or second id this is."""
+        return id.rpartition("/")[0]
+
     @property
     def prompt(self) -> str:
         """What the samples of one prompt have in common."""

@@ -19,6 +19,7 @@ from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.renewals import Renewals
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Report, Step
+from kvxfer.integrations.vllm.watchlist import Watchlist
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.25  # most caches leave sooner, and the scheduler need not hear of their claims
@@ -43,8 +44,9 @@ class PrefillWorker:
         # None stands for a send that was refused.
         self._sends: dict[str, tuple[Chunk, Transfer | None]] = {}
         self._unfinished = Renewals[TransferKey](settings.timeout)
-        self._held: set[str] = set()
-        self._unclaimed: set[str] = set()
+        self._awaited: dict[Transfer, str] = {}  # the held requests, by their transfers
+        self._free: set[str] = set()
+        self._unclaimed = Watchlist()
         self._look_at = 0.0
         self._computing: list[Transfer] = []
         self._layers_due: dict[str, int] = {}
@@ -54,12 +56,13 @@ class PrefillWorker:
         """Start, or start again on the same port after `close`."""
         listen = format_address(self._settings.host, self._port)
         options = Options(listen, registry=self._registry, by_content=True, **self._settings.common)
-        self._sender = SendingEndpoint(self._layout.cache, options)
+        self._sender = SendingEndpoint(self._layout.cache, options, self._unclaimed.note)
         self.address = self._sender.address
         self._port = self._port or parse_address(self.address)[1]
 
     def close(self) -> None:
         self._sender.close()
+        self._collect()
 
     @property
     def busy(self) -> bool:
@@ -106,9 +109,7 @@ class PrefillWorker:
         if self._computing:
             self._layers_due = dict(self._layout.layers)
         for request in step.held:
-            self._unfinished.remove(request)
-        self._held.update(step.held)
-        self._unclaimed.update(step.held)
+            self._hold(request)
         for request in step.evicted:
             if transfer := self._sends.get(request, (None, None))[1]:
                 full = TransferError("limit", "prefill could hold the cache no longer")
@@ -127,31 +128,42 @@ class PrefillWorker:
 
     def finished(self) -> set[str]:
         """Return each held request once, when its blocks are free."""
-        for ended in self._sender.finished():
-            if ended.error and ended.error.reason not in ("cancelled", "rejected"):
-                log.warning("%s was not sent: %s", ended.id, ended.error)
-        free = set()
-        for request in self._held:
-            _, transfer = self._sends.get(request, (None, None))
-            if transfer is None or transfer.done:
-                self._sends.pop(request, None)
-                free.add(request)
-        self._held -= free
-        self._unclaimed -= free
+        self._collect()
+        free, self._free = self._free, set()
+        for request in free:
+            self._sends.pop(request, None)
+            self._unclaimed.remove(request)
         return free
 
     def report(self) -> Report:
         report = Report()
         if self._unclaimed and time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + _LOOK_SECONDS
-            for request in self._unclaimed:
+            for request in self._unclaimed.take():
                 chunk, transfer = self._sends.get(request, (None, None))
                 if chunk and self._sender.failure(chunk.key.whole_request.first_id):
                     report.refused.append(request)
                 elif transfer and self._sender.claimed(transfer.id):
                     report.claimed.append(request)
-            self._unclaimed.difference_update(report.refused, report.claimed)
+            for request in report.refused + report.claimed:
+                self._unclaimed.remove(request)
         return report
+
+    def _hold(self, request: str) -> None:
+        self._unfinished.remove(request)
+        chunk, transfer = self._sends.get(request, (None, None))
+        if chunk and transfer and not transfer.done:
+            self._awaited[transfer] = request
+            self._unclaimed.add(request, transfer.id, chunk.key.whole_request.first_id)
+        else:
+            self._free.add(request)
+
+    def _collect(self) -> None:
+        for ended in self._sender.finished():
+            if ended.error and ended.error.reason not in ("cancelled", "rejected"):
+                log.warning("%s was not sent: %s", ended.id, ended.error)
+            if (request := self._awaited.pop(ended, None)) is not None:
+                self._free.add(request)
 
     def _send(self, chunk: Chunk) -> Transfer | None:
         key, timeout = chunk.key, self._settings.timeout

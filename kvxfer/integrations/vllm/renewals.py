@@ -1,6 +1,7 @@
 """When to renew what a worker holds for its peers."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -12,7 +13,8 @@ class Renewals(Generic[T]):
 
     def __init__(self, timeout: float) -> None:
         self._interval = min(timeout / 4, 1.0)
-        self._leases: dict[str, tuple[float, T]] = {}
+        # A plain dict would find its first entry only after passing all that were removed.
+        self._leases: OrderedDict[str, tuple[float, T]] = OrderedDict()
 
     def add(self, name: str, lease: T) -> None:
         self.remove(name)

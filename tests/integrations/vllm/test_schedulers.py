@@ -11,6 +11,7 @@ from kvxfer.integrations.vllm.held import GRACE_SECONDS, HeldCaches
 from kvxfer.integrations.vllm.params import Prefill, transfer_id_of
 from kvxfer.integrations.vllm.prefill_scheduler import PrefillScheduler
 from kvxfer.integrations.vllm.step import Report, Step
+from tests.harness.lines import Lines
 from tests.integrations.vllm.helpers import describe, request
 
 TABLES = [[1, 2, 3]]
@@ -105,6 +106,18 @@ def test_only_requests_that_the_old_model_began_are_withdrawn_when_it_changes():
     assert [name for name, _ in step.withdrawn] == ["r"] and not step.chunks
     assert scheduler.finish(begun, TABLES, completed=True)
     assert plan(scheduler) == Step(held=["r"])
+
+
+def test_a_step_does_not_walk_the_held_caches():
+    now, idle = [0.0], 10_000
+    held = HeldCaches(4 * idle, lambda: now[0])
+    for number in range(2 * idle):
+        now[0] = GRACE_SECONDS * (number >= idle)
+        held.add(str(number), 1)
+    held.evict(short=False, stuck=False)
+    with (lines := Lines()).counting():
+        assert held.evict(short=False, stuck=False) == []
+    assert lines.count < idle
 
 
 def test_held_caches_give_way_by_need_and_only_after_a_grace():

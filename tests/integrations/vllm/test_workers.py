@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 from kvxfer import Receiver
 from kvxfer.bench import vllm_worker
 from kvxfer.bench.vllm_worker import paged_cache
+from kvxfer.integrations.vllm import prefill_worker
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.layout import Format, Layout
 from kvxfer.integrations.vllm.params import TransferKey
@@ -20,6 +21,7 @@ from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Chunk, Claim, Load, Step
 from tests.harness.endpoints import until
 from tests.harness.jobs import started_jobs
+from tests.harness.lines import Lines
 
 ORDERS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 LAYERS, TOKENS, HEADS, WIDTH, BLOCKS = 3, 70, 4, 8, 24
@@ -255,11 +257,24 @@ def test_a_claim_is_reported_and_a_cache_evicted_after_it_is_a_miss(pair):
     assert target.holds_exactly([])
 
 
-def test_every_cache_counts_as_claimed_while_a_decode_that_cannot_claim_is_linked(pair):
+def test_a_refusal_of_the_whole_request_is_reported_after_the_first_look(pair):
+    source, prefill, _, decode, load = pair
+    forward(prefill, chunks=[source.chunk()], held=["p"])
+    assert not prefill.report()
+    decode.begin(Step(declined=[(KEY.whole_request, load.sources)]))
+    assert until(lambda: prefill.report().refused) == ["p"]
+
+
+@pytest.mark.parametrize("held_first", [False, True])
+def test_every_cache_counts_as_claimed_while_a_decode_that_cannot_claim_is_linked(pair, held_first):
     source, prefill, target, *_ = pair
     with Receiver(target.layout.cache, listen=None, registry=CollectorRegistry()) as older:
-        older.connect(prefill.address)
+        if not held_first:
+            older.connect(prefill.address)
         forward(prefill, chunks=[source.chunk()], held=["p"])
+        if held_first:
+            assert not prefill.report()
+            older.connect(prefill.address)
         assert until(lambda: prefill.report().claimed) == ["p"]
 
 
@@ -382,6 +397,21 @@ def test_the_null_block_is_never_written(pair):
     assert poll(decode) == FAILED
 
 
+def test_what_a_sleep_has_ended_is_reported_after_it(pair):
+    source, prefill, _, decode, load = pair
+    other = load._replace(request="e", key=KEY._replace(name="other/0.0"))
+    decode.begin(Step(loads=[other], postponed=[other.key]))
+    assert poll(decode) == ({"e"}, set()) and not decode.report().offered
+    forward(prefill, chunks=[source.chunk(32)], held=["p"])
+    for worker in prefill, decode:
+        worker.close()
+    decode.begin(Step(loads=[load]))
+    for worker in prefill, decode:
+        worker.open()
+    assert prefill.finished() == {"p"} and decode.finished() == FAILED
+    assert decode.report().offered == ["e"]
+
+
 def test_workers_serve_again_at_the_same_address_after_sleep(pair):
     source, prefill, target, decode, load = pair
     prefill.close()
@@ -415,3 +445,28 @@ def test_a_requests_priority_reaches_the_workers(pair, prefills, decodes, effect
     forward(prefill, chunks=[source.chunk(priority=prefills)])
     assert poll(decode) == ARRIVED
     assert [job.priority for job in jobs] == [effective]
+
+
+def test_a_step_does_not_walk_the_idle_loads_postponed_loads_or_held_caches(start, monkeypatch):
+    idle, settings = 2000, Settings(timeout=3600)
+    monkeypatch.setattr(prefill_worker, "_LOOK_SECONDS", -1)
+    form = Format(backend="FLASH_ATTN", block_size=1, shape=(1, 1, 4 * WIDTH))
+
+    def layout():
+        pool = paged_cache("LBNHC", (1, 2 * idle + 1, 1, 1, WIDTH), torch.float32, "cpu")
+        return Layout({NAMES[0]: form}, {NAMES[0]: pool[0]}, 2 * idle + 1, model="m")
+
+    prefill, decode = (start(kind, layout(), settings) for kind in (PrefillWorker, DecodeWorker))
+    keys = [TransferKey(f"{number}/0.0", 1, b"tag") for number in range(3 * idle)]
+    loads = [Load(k.name, k, [[n + 1]], 0, [prefill.address]) for n, k in enumerate(keys[idle:])]
+    chunks = [Chunk(key.name, key, [[1]], 1) for key in keys[:idle]]
+    forward(prefill, chunks=chunks, held=[chunk.request for chunk in chunks])
+    decode.begin(Step(loads=loads, postponed=keys[2 * idle :]))
+
+    def step():
+        return [(worker.finished(), worker.report()) for worker in (prefill, decode)]
+
+    assert len(step()[1][1].postponed) == idle
+    with (lines := Lines()).counting():
+        step()
+    assert 0 < lines.count < idle

@@ -1,0 +1,54 @@
+"""Finds the transfers whose deadlines have passed, without looking at the others."""
+
+import heapq
+import math
+
+from kvxfer.protocol.state import TransferState
+
+
+class Deadlines:
+    """Each transfer has an alarm, which is no later than its deadline.
+
+    So a deadline may be put off without telling this. Its alarm is then set again when it goes off.
+    """
+
+    def __init__(self) -> None:
+        # Most transfers end before the next tick, and so never enter the heap.
+        self._new: dict[str, TransferState] = {}
+        self._alarms: dict[str, tuple[float, TransferState]] = {}
+        self._heap: list[tuple[float, str]] = []  # also has alarms that were removed or replaced
+
+    def set(self, state: TransferState, deadline: float) -> None:
+        state.deadline, self._new[state.id] = deadline, state
+
+    def remove(self, transfer_id: str) -> None:
+        self._new.pop(transfer_id, None)
+        self._alarms.pop(transfer_id, None)
+
+    def passed(self, now: float) -> list[TransferState]:
+        """Each is returned again by every call, until its deadline moves or it is removed."""
+        passed = []
+        while self.next_alarm() <= now:
+            _, state = self._alarms.pop(heapq.heappop(self._heap)[1])
+            if state.deadline <= now:
+                passed.append(state)
+            else:
+                self.set(state, state.deadline)
+        self._new = {state.id: state for state in passed}
+        return passed
+
+    def next_alarm(self) -> float:
+        alarms, heap = self._alarms, self._heap
+        for id, state in self._new.items():
+            if id not in alarms or state.deadline < alarms[id][0]:
+                alarms[id] = state.deadline, state
+                heapq.heappush(heap, (state.deadline, id))
+        self._new.clear()
+        if len(heap) > 2 * len(alarms):
+            heap[:] = sorted((at, id) for id, (at, _) in alarms.items())
+        while heap:
+            at, id = heap[0]
+            if id in alarms and alarms[id][0] == at:
+                return at
+            heapq.heappop(heap)
+        return math.inf

@@ -92,7 +92,7 @@ class Channels:
             entry = self._open[job.channel]
             try:
                 entry.jobs[job.epoch] = entry.channel.native.start(
-                    job.epoch, job.totals, job.slot, job.generation, job.layer
+                    job.epoch, job.totals, job.slot, job.generation, job.layer, job.priority
                 )
             except Exception as error:
                 handshake = self._driver.machine.handshake

@@ -169,7 +169,7 @@ class Endpoint(ABC):
 
         If that raises, the caller gets no transfer, so one that has begun is taken back.
         """
-        completion = Latch()
+        completion = self._new_completion()
         try:
             return self.reactor.run(start, request, completion, how)
         except BaseException:
@@ -179,6 +179,9 @@ class Endpoint(ABC):
                 handle.transfer.__exit__()
             self._handles.finished.discard(completion)
             raise
+
+    def _new_completion(self) -> Latch:
+        return Latch()
 
     # For the two kinds, under the lock.
 

@@ -19,10 +19,9 @@ RINGS = min(max(CORES // 4, 1), 4)
 RING_BYTES = 4 * _KIB + 2 * _MIB
 SPIN_NS = 50_000 if CORES >= 8 else 0
 """How long a sender looks for the next layer, and an RDMA path for the next arrival."""
-BATCH_FROM = 16 * _KIB
-STAGED_FRAME = _MIB
-STAGED_DEPTH = 2
-_LONGEST_FRAME = 4 * _MIB
+BATCH_FROM = 32 * _KIB
+"""The copy engines move fragments of half this size at half the speed of TCP."""
+_STAGED_FRAME, _LONGEST_FRAME = 2 * _MIB, 4 * _MIB
 
 
 def pool() -> _core.PoolTuning:
@@ -57,12 +56,13 @@ def checksum_only(layout: LayoutMap) -> _core.Tuning:
 def stream(layout: LayoutMap, *, sending: bool, staged: bool) -> _core.Tuning:
     """For small fragments, one copy into a buffer costs less than the kernel's work for each.
 
-    With a GPU each frame costs a launch and a wait, so frames are larger.
+    With a GPU each frame costs a launch and a wait, so frames are larger. Those of the first
+    release are larger still.
     """
     frame = _MIB
     if layout.src.on_gpu or layout.dst.on_gpu:
-        frame = STAGED_FRAME if sending else _LONGEST_FRAME
-    pack_below, depth = (_ALWAYS, STAGED_DEPTH) if staged else (_KIB, 1)
+        frame = _STAGED_FRAME if sending else _LONGEST_FRAME
+    pack_below, depth = (_ALWAYS, 2) if staged else (_KIB, 1)
     return _fit(layout, frame, frame, pack_below=pack_below, depth=depth, spin_ns=10_000)
 
 

@@ -123,7 +123,7 @@ class AttachedEndpoint(Endpoint):
             self._held_back.discard(passed)
             passed.set()
 
-        ids, passed = self._owned.check_free(blocks).copy(), Latch()
+        ids, passed = self._owned.check_free(blocks), Latch()
         # The next owner is on another stream, so ours must be past the blocks first.
         mark = 0 if self._failure else self._order.mark()
         with self.reactor.whole:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from kvxfer.attached import messages
-from kvxfer.attached.owned_blocks import Ids, OwnedBlocks
+from kvxfer.attached.owned_blocks import OwnedBlocks
 from kvxfer.attached.pool import SharedPool
 from kvxfer.control.local_connection import LocalConnection
 from kvxfer.control.rpc import Call, RpcServer
@@ -23,6 +23,7 @@ from kvxfer.endpoint.receiving import ReceivingEndpoint
 from kvxfer.endpoint.sending import SendingEndpoint
 from kvxfer.endpoint.transfer import Transfer
 from kvxfer.errors import SetupError, TransferError, printable
+from kvxfer.plan.segments import Table
 from kvxfer.plan.tables import arrays_from_wire, tables_from_wire
 from kvxfer.protocol.requests import Slot
 from kvxfer.util import checks
@@ -186,8 +187,8 @@ class Session:
             case messages.Abort():
                 self._stop(TransferError("internal", "the program's client has failed"))
             case messages.Free():
-                self._owned.remove(blocks := self._owned.check_free(message.blocks))
-                self._service.node.allocator.free(blocks)
+                self._owned.remove(self._owned.check_free(message.blocks))
+                self._service.node.allocator.free(message.blocks)
             case messages.Reject(id, why, source):
                 checks.transfer_id(id)
                 if id in self._transfers or not endpoint.in_flight(id):
@@ -258,7 +259,9 @@ class Session:
         blocks = self._owned.check_tables(request.tables, count, skip, count)
         self._begin(id, count, blocks, partial(endpoint.expect, request, message.gated))
 
-    def _begin(self, id: str, num_tokens: int, blocks: Ids, start: Callable[[], Transfer]) -> None:
+    def _begin(
+        self, id: str, num_tokens: int, blocks: list[Table], start: Callable[[], Transfer]
+    ) -> None:
         if id in self._transfers:
             raise ValueError(f"the transfer id {id!r} is in use")
         if why := self._endpoint.used(id):  # by another program, which this one cannot know

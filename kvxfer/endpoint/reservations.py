@@ -2,13 +2,11 @@
 
 import os
 import weakref
-from typing import Any
-
-import numpy as np
 
 from kvxfer.cache.memory import Memory, Placement
 from kvxfer.cache.overlap import groups_sharing_memory
-from kvxfer.plan.segments import Tables
+from kvxfer.native import _core
+from kvxfer.plan.segments import Table, Tables
 from kvxfer.plan.tables import used_entries
 
 _sharing: list[weakref.ref["Reservations"]] = []
@@ -25,7 +23,7 @@ class Reservations:
 
     def __init__(self, pool: Placement) -> None:
         self._groups = groups = pool.spec.held_groups
-        self._marks = [np.zeros(pool.num_blocks, np.int32) for _ in groups]
+        self._marks = [_core.BlockCounts(pool.num_blocks) for _ in groups]
         self._pool: object = None
         sharing = groups_sharing_memory(pool)
         self._rivals = [
@@ -41,21 +39,18 @@ class Reservations:
     def unshare(self) -> None:
         self._pool = None
 
-    def reserve(self, tables: Tables, num_tokens: int, skip_tokens: int) -> list[Any]:
+    def reserve(self, tables: Tables, num_tokens: int, skip_tokens: int) -> list[Table]:
         """Return what `release` takes. Raise ValueError, holding nothing, if a block is taken."""
-        held: list[Any] = []
+        held: list[Table] = []
         try:
             for group, marks, rivals in zip(self._groups, self._marks, self._rivals, strict=True):
-                used = used_entries(group, num_tokens, skip_tokens, num_tokens)
-                ids = np.asarray(tables[group.name])[used].astype(np.intp)
+                ids = tables[group.name][used_entries(group, num_tokens, skip_tokens, num_tokens)]
                 for rival in rivals:
-                    if np.count_nonzero(taken := self._marks[rival][ids]):
-                        raise self._taken(ids[taken != 0][0], rival, held)
+                    if (taken := self._marks[rival].first_counted(ids)) is not None:
+                        raise self._taken(taken, rival, held)
                 held.append(ids)
-                marks[ids] = order = np.arange(1, len(ids) + 1, dtype=np.int32)
-                twice = marks[ids] != order
-                if np.count_nonzero(twice):
-                    raise ValueError(f"blocks lists block {ids[twice][0]} twice")
+                if (twice := marks.add(ids)) is not None:
+                    raise ValueError(f"blocks lists block {twice} twice")
             if len(_sharing) > 1:  # after marking, so that of two at once, one sees the other
                 self._check_others(held)
             if 0 < skip_tokens < num_tokens:
@@ -65,31 +60,35 @@ class Reservations:
             raise
         return held
 
-    def release(self, held: list[Any]) -> None:
+    def release(self, held: list[Table]) -> None:
         for marks, ids in zip(self._marks, held, strict=False):
-            marks[ids] = 0
+            marks.clear(ids)
 
-    def _taken(self, block: int, rival: int, held: list[Any]) -> ValueError:
+    def _taken(self, block: int, rival: int, held: list[Table]) -> ValueError:
         if rival < len(held) and block in held[rival]:
             names = f"{self._groups[rival].name!r} and {self._groups[len(held)].name!r}"
             return ValueError(f"blocks lists block {block} twice: {names} share memory")
         return ValueError(f"block {block} is being written by another transfer")
 
-    def _check_others(self, held: list[Any]) -> None:
+    def _check_others(self, held: list[Table]) -> None:
         for other in [each() for each in _sharing.copy()] if self._pool else ():
             if other is None or other is self or other._pool != self._pool:  # noqa: SLF001
                 continue
             for ids, rivals in zip(held, self._rivals, strict=True):
                 for rival in rivals:
-                    if len(taken := ids[other._marks[rival][ids] != 0]):  # noqa: SLF001
-                        raise ValueError(f"block {taken[0]} is being written by another receiver")
+                    marks = other._marks[rival]  # noqa: SLF001
+                    if (taken := marks.first_counted(ids)) is not None:
+                        raise ValueError(f"block {taken} is being written by another receiver")
 
-    def _check_prefixes(self, tables: Tables, skip_tokens: int, held: list[Any]) -> None:
+    def _check_prefixes(self, tables: Tables, skip_tokens: int, held: list[Table]) -> None:
         """A receive must not write over the tokens that it skips."""
         for group, rivals in zip(self._groups, self._rivals, strict=True):
             if group.state or group.window:
                 continue
-            prefix = np.asarray(tables[group.name])[: skip_tokens // group.block_size]
-            written = np.concatenate([held[rival] for rival in rivals])
-            if len(both := prefix[np.isin(prefix, written)]):
-                raise ValueError(f"blocks lists block {both[0]} twice")
+            prefix = tables[group.name][: skip_tokens // group.block_size]
+            if all(self._marks[rival].first_counted(prefix) is None for rival in rivals):
+                continue
+            written = set().union(*(held[rival] for rival in rivals))  # as others have marks too
+            for block in prefix:
+                if block in written:
+                    raise ValueError(f"blocks lists block {block} twice")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kvxfer.cache.memory import Placement
 from kvxfer.cache.spec import Group
 from kvxfer.native import _core
-from kvxfer.plan.segments import Tables, moved_tokens
+from kvxfer.plan.segments import Table, Tables, moved_tokens
 
 _Ids = Sequence[int] | NDArray[np.integer[Any]]
 Blocks = _Ids | Mapping[str, _Ids]
@@ -50,20 +50,33 @@ def _read_slowly(pool: Placement, group: Group, blocks: Any, used: slice, upto: 
     name = f"blocks[{group.name!r}]" if group.name else "blocks"
     if group.name not in blocks:
         raise ValueError(f"{name} is missing")
-    table = read_integers(name, blocks[group.name])
+    table = _read_integers(name, blocks[group.name])
     if len(table) < used.stop:
         raise ValueError(
             f"{name} has {len(table)} entries, but {upto} tokens in blocks of "
             f"{group.block_size} need {used.stop}"
         )
-    if len(wrong := table[used][table[used].view(np.uint64) >= pool.num_blocks]):
-        raise ValueError(
-            f"{name} has block {wrong[0]}, but the pool has 0 to {pool.num_blocks - 1}"
-        )
+    _check_range(pool, name, table[used])
     return bytes(table[: used.stop].astype(np.int32))
 
 
-def read_integers(name: str, values: Any) -> Any:
+def read_ids(pool: Placement, blocks: Any) -> Table:
+    """Return a private copy of some of a pool's blocks, or raise ValueError."""
+    is_row = type(blocks) is list or (type(blocks) is np.ndarray and blocks.ndim == 1)
+    if (found := _core.narrow(blocks, 0, len(blocks), pool.num_blocks) if is_row else None) is None:
+        _check_range(pool, "blocks", ids := _read_integers("blocks", blocks))
+        found = bytes(ids.astype(np.int32))
+    return memoryview(found).cast("i")
+
+
+def _check_range(pool: Placement, name: str, ids: NDArray[np.int64]) -> None:
+    if len(wrong := ids[ids.view(np.uint64) >= pool.num_blocks]):
+        raise ValueError(
+            f"{name} has block {wrong[0]}, but the pool has 0 to {pool.num_blocks - 1}"
+        )
+
+
+def _read_integers(name: str, values: Any) -> Any:
     try:
         array = np.asarray(values)
     except (TypeError, ValueError, RuntimeError):

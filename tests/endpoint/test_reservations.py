@@ -37,3 +37,20 @@ def test_one_receive_cannot_name_the_same_memory_twice(receiver):
     with pytest.raises(ValueError, match="block 3 twice"):  # it would overwrite its own prefix
         receiver.expect("a", tables([3, 4], [5, 3], [0, 1]), 4, skip_tokens=2)
     receiver.expect("a", tables([3, 4], [5, 6], [4, 3]), 4, skip_tokens=2)
+
+
+def test_a_refused_receive_holds_nothing_and_leaves_the_others_blocks_held(receiver):
+    receiver.expect("first", tables([0], [1], [2]), 2)
+    with pytest.raises(ValueError, match="lists block 7 twice"):
+        receiver.expect("second", tables([3, 4, 5, 6], [8, 9, 10, 11], [7, 6, 6, 7]), 8)
+    with pytest.raises(ValueError, match="block 2 is being written by another"):
+        receiver.expect("second", tables([3, 4], [8, 9], [7, 2]), 4)
+    with pytest.raises(ValueError, match="block 2 is being written by another"):
+        receiver.expect("second", tables([3], [8], [2]), 2)
+    receiver.expect("second", tables([3, 4], [8, 9], [7, 6]), 4)
+
+
+@pytest.mark.parametrize("skipped", [0, -1, 16, 2**31 - 1])
+def test_a_skipped_entry_may_be_anothers_block_or_none(receiver, skipped):
+    receiver.expect("first", tables([0], [1], [0]), 2)
+    receiver.expect("second", tables([skipped, 3], [skipped, 4], [skipped, 5]), 4, skip_tokens=2)

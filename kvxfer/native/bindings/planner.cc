@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "bindings/bindings.h"
+#include "bindings/block_counts.h"
 
 namespace kvxfer {
 namespace {
@@ -90,6 +91,7 @@ std::optional<nb::bytes> narrow(nb::handle table, u32 start, u32 stop, u64 num_b
       return block;
     });
   }
+  if (!PyObject_CheckBuffer(table.ptr())) return std::nullopt;  // as throwing is slow
   std::optional<Numbers> numbers;
   try {
     numbers.emplace(table, PyBUF_RECORDS_RO);
@@ -111,6 +113,7 @@ void bind_planner(nb::module_& m) {
   m.def("segments", &segments, "src_table"_a.none(), "dst_table"_a.none(), "src_size"_a,
         "dst_size"_a, "opaque"_a, "first"_a, "low"_a, "high"_a, "count"_a);
   m.def("narrow", &narrow, "table"_a.none(), "start"_a, "stop"_a, "num_blocks"_a);
+  bind_block_counts(m);
 }
 
 }  // namespace kvxfer

@@ -80,6 +80,8 @@ def next_chunk(pool: Placement, last: SendRequest, blocks: Blocks, upto: int) ->
 def read_addresses(name: str, given: Addresses) -> list[str]:
     if given is None:
         return []
+    if type(given) is str and _port_of(given):
+        return [given]
     listed: list[Any] = list(given) if isinstance(given, (list, tuple)) else [given]
     if not listed:
         raise ValueError(f"{name} lists no address")

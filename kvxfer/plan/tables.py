@@ -17,6 +17,8 @@ Blocks = _Ids | Mapping[str, _Ids]
 
 def used_entries(group: Group, num_tokens: int, skip_tokens: int, upto: int) -> slice:
     """The entries of a group's table that are read once `upto` tokens are computed."""
+    if not (skip_tokens or group.window or group.state):
+        return slice(0, (upto - 1) // group.block_size + 1)
     tokens = moved_tokens(group, num_tokens, skip_tokens)
     if not tokens or upto <= tokens.start:
         return slice(0, 0)

@@ -39,8 +39,9 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
 
 
 def seconds(name: str, value: Any) -> float:
-    if type(value) not in (int, float):
-        value = plain(value)
+    if (type(value) is int or type(value) is float) and 0 < value < FOREVER:
+        return float(value)
+    value = plain(value)
     if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a positive, finite number of seconds, not {value!r}")
     return float(min(value, FOREVER))
@@ -66,6 +67,8 @@ def text(name: str, value: Any, shortest: int = 0, longest: int = 4096) -> str:
 
 
 def transfer_id(value: Any) -> str:
+    if type(value) is str and value.isascii() and 0 < len(value) <= MAX_ID_CHARS:
+        return value
     return text("a transfer's id", value, 1, MAX_ID_CHARS)
 
 

@@ -12,8 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from kvxfer.attached import messages, unix
 from kvxfer.attached.owned_blocks import OwnedBlocks
 from kvxfer.attached.pool import finish_work, map_host, map_pool
@@ -213,7 +211,7 @@ class AttachedEndpoint(Endpoint):
     # For the connection.
 
     def received(self, message: Any) -> None:
-        message = msgspec.convert(message, messages.FromDaemon)
+        message = messages.from_daemon(message)
         if isinstance(message, messages.Ended) and (handle := self._handles.live.get(message.id)):
             if message.facts:
                 transfer = handle.transfer

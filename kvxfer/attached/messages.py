@@ -1,8 +1,9 @@
 """The messages between a program and its daemon. docs/protocol.md explains them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, get_args
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from kvxfer.errors import TransferError
 from kvxfer.protocol.messages import Payload, WireTables
@@ -168,5 +169,21 @@ class Bye(Verdict):
 
 _Requests = Allocate | Connect | Status | Offers | Slots
 _AboutTransfers = Send | Expect | OpenGate | Extend | SetPayload | Cancel | Renew | Reject
-FromProgram = _Requests | _AboutTransfers | Free | Abort | Leave
-FromDaemon = Reply | Ended | Draining | Bye
+
+
+def _reader(union: Any) -> Callable[[Any], Message]:
+    """Return what checks a map and makes it one of these messages, or raises ValueError."""
+    kinds = {kind.__struct_config__.tag: kind for kind in get_args(union)}
+
+    def read(fields: Any) -> Message:
+        try:
+            kind = kinds[fields["type"]]  # as `convert` would study the whole union for each call
+        except (LookupError, TypeError):
+            kind = union  # for its error
+        return convert(fields, kind)  # type: ignore[no-any-return]
+
+    return read
+
+
+from_program = _reader(_Requests | _AboutTransfers | Free | Abort | Leave)
+from_daemon = _reader(Reply | Ended | Draining | Bye)

@@ -105,7 +105,7 @@ class Session:
         elif self._error:
             return
         elif self.attached:
-            self._act(msgspec.convert(message, messages.FromProgram))
+            self._act(messages.from_program(message))
         else:
             self._greet(msgspec.convert(message, messages.Greeting))
 

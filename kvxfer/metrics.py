@@ -21,8 +21,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from kvxfer.errors import REASONS
+from kvxfer.native import _core
 from kvxfer.protocol.messages import VERSION
-from kvxfer.protocol.state import Result
 from kvxfer.util.version import __version__
 
 _BUCKETS = (0.00025, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
@@ -136,7 +136,7 @@ class TransferStats:
         self.counts = [[0] * len(_BOUNDS) for _ in _HISTOGRAMS]
         self.sums = [0.0] * len(_HISTOGRAMS)
 
-    def ended(self, outcome: str, result: Result, seconds: float) -> None:
+    def ended(self, outcome: str, result: _core.Result, seconds: float) -> None:
         self.outcomes[outcome] += 1
         if outcome != "ok":
             return

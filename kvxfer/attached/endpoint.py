@@ -30,7 +30,7 @@ from kvxfer.errors import TransferError, printable
 from kvxfer.native import _core
 from kvxfer.plan.tables import tables_to_wire
 from kvxfer.protocol.codec import encode
-from kvxfer.protocol.machine import too_many
+from kvxfer.protocol.failures import too_many
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
 from kvxfer.util.latch import Latch
 from kvxfer.util.logs import Shielded
@@ -327,10 +327,10 @@ class AttachedEndpoint(Endpoint):
         elif reply.result and reply.to == "allocate":  # its caller has given up
             self._daemon.send(messages.Free(reply.result))
 
-    def _end(self, handle: Handle, error: TransferError | None) -> None:
+    def _end(self, handle: Handle, error: TransferError | None, ended_at: float = 0) -> None:
         self._owned.release(handle.transfer.id)
         self._cancelled.discard(handle.transfer.id)
-        super()._end(handle, error)
+        super()._end(handle, error, ended_at)
 
     def _fail(self, error: TransferError) -> None:
         """Refuse all that is new, and stop vouching for the blocks of our sends."""

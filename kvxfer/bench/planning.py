@@ -11,7 +11,6 @@ from kvxfer.cache.memory import Memory, dense_placement
 from kvxfer.cache.spec import CacheSpec
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
-from kvxfer.plan.segments import count_segments, plan
 from kvxfer.plan.tables import read_tables
 from kvxfer.protocol.choice import Mode
 from kvxfer.settings import Network
@@ -36,15 +35,15 @@ def measure(tokens: int, layers: int) -> dict[str, Any]:
     resources = Resources(memory, Network(), Workers(_core.EventQueue()), None, None, None, False)
     builder, numbers = Builder(resources, layout, sending=False), tuning.pull_on_host(layout)
     native = builder.build(Mode.PULL, numbers, peer_addresses=(2 << 40,)).native
-    (overlap,), spent = layout.overlaps, []
+    planner, spent = layout.native, []
     for epoch in range(_REPEATS):
         start = time.perf_counter()
         src, dst = (
-            read_tables(pool, table, tokens, 0, tokens)[""]
+            read_tables(pool, table, tokens, 0, tokens)
             for pool, table in zip(pools, blocks, strict=True)
         )
-        job = native.start(epoch, [count_segments(overlap, range(tokens))], 0, 0, -1)
-        native.append(job, 0, plan(overlap, range(tokens), src, dst, 0, tokens))
+        native.start(epoch, [planner.count_segments(0, tokens)], 0, 0)
+        native.append(epoch, 0, planner.plan(0, src, dst, tokens))
         spent.append(time.perf_counter() - start)
         native.cancel(epoch)
     return {"tokens": tokens, "layers": layers, "ms": statistics.median(spent) * 1e3}

@@ -10,7 +10,7 @@ from kvxfer.errors import TransferError
 from kvxfer.gpu.device import open_device
 from kvxfer.native import _core, _fake_verbs
 from kvxfer.plan.layout_map import LayoutMap
-from kvxfer.plan.segments import Table, count_segments, plan
+from kvxfer.plan.segments import Table
 from kvxfer.protocol.choice import Mode
 from kvxfer.settings import Network
 from kvxfer.transport import tuning
@@ -60,15 +60,16 @@ class Rig(ExitStack):
 
     def move(self, requests: Sequence[tuple[Table, Table]], num_tokens: int) -> None:
         """Plan requests from their block tables, publish each layer, and wait for both sides."""
-        (overlap,), slots = self._layout.overlaps, []
-        for index, tables in enumerate(requests):
+        layout, slots = self._layout.native, []
+        for index, (src, dst) in enumerate(requests):
             epoch, slot = next(self._epochs), self._publisher.open(index, num_tokens)
             self._table.native.subscribe(index, self._doorbell)
             slots.append(slot)
-            segments = plan(overlap, range(num_tokens), *tables, 0, num_tokens)
-            totals = [count_segments(overlap, range(num_tokens))]
+            segments = layout.plan(0, {"": src}, {"": dst}, num_tokens)
+            totals = [layout.count_segments(0, num_tokens)]
             for side in (self.receiver.native, self.sender.native):
-                side.append(side.start(epoch, totals, index, slot.generation, -1), 0, segments)
+                side.start(epoch, totals, index, slot.generation)
+                side.append(epoch, 0, segments)
         for layer in self._layers:
             self._publisher.publish(layer, slots, 0)
         waiting = 2 * len(requests)

@@ -4,17 +4,20 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
-from kvxfer.control.reactor import Reactor
-from kvxfer.control.unix_control import UnixControl
+from kvxfer.control.messenger import Messenger
 from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import TransferError, printable
+from kvxfer.native import _core
 from kvxfer.protocol import codec
-from kvxfer.protocol.machine import own_error
+from kvxfer.protocol.failures import own_error
 from kvxfer.protocol.messages import Bye, Hello, Message, Ping, peer_error
+from kvxfer.util import forks
 from kvxfer.util.limits import MAX_QUEUED_MESSAGES
 from kvxfer.util.logs import Shielded
 
+MailKind = _core.MailKind
 log = Shielded(logging.getLogger("kvxfer"))
 HEARTBEAT_SECONDS = 0.25
 _STALL_SECONDS = 1.0  # after a pause of our own, what the peer said meanwhile is read first
@@ -30,8 +33,8 @@ class Handler:
     def greeted(self, hello: Hello) -> None:
         """Check the peer's hello. Raise TransferError to refuse it."""
 
-    def opened(self) -> None:
-        """Messages may flow from now on."""
+    def opened(self, link: _core.Link) -> None:
+        """Messages may flow from now on. Those that are taken at the `link` are not `received`."""
 
     def received(self, message: Message) -> None:
         """Any exception ends the connection. Only a ValueError blames the peer for that."""
@@ -41,13 +44,16 @@ class Handler:
 
 
 class Connection:
-    """ZMQ reconnects silently, so messages are numbered, and a gap or a disconnect is final."""
+    """ZMQ reconnects silently, so messages are numbered, and a gap or a disconnect is final.
+
+    While it is open, its link (`native/control/link.h`) numbers them and keeps them in order.
+    """
 
     handler: Handler
 
     def __init__(
         self,
-        reactor: Reactor,
+        messenger: Messenger,
         connection_id: bytes,
         address: str,
         on_closed: Callable[["Connection"], None],
@@ -56,104 +62,110 @@ class Connection:
         self.address = address
         self.dialed_host: str | None = None
         self.zmq: ZmqSocket | None = None
-        self.is_open = False
         self.error: TransferError | None = None
         """Why it ended."""
-        self._reactor = reactor
+        self._messenger, self._native = messenger, messenger.native
         self._on_closed = on_closed
-        self._to: bytes | None = None
+        self._link: _core.Link | None = None  # while it is open
+        self._unix: socket.socket | None = None
         self._backlog: list[Message] = []
-        self._sent = self._received = 0
         self._sent_at_tick = self._received_at_tick = 0
         self._last_heard = self._last_beat = 0.0
-        self._stuck = self._quiet = False
-        self._unix: UnixControl | None = None
-        self._early: dict[int, Message] = {}  # have overtaken one that goes the other way
+        self._quiet = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._link is not None
 
     @property
     def is_quiet(self) -> bool:
         """Whether the peer has missed several heartbeats, though it does not count as lost yet."""
-        return self._quiet and self._received == self._received_at_tick
+        link = self._link
+        return self._quiet and link is not None and link.received == self._received_at_tick
 
-    def open(self, zmq: ZmqSocket, to: bytes | None) -> None:
-        self.zmq, self._to, self.is_open = zmq, to, True
-        self._last_heard = time.monotonic()
+    def open(self, zmq: ZmqSocket, name: bytes = b"") -> None:
+        """`name` is what a listener's socket calls the connection."""
+        assert zmq.port is not None
+        link = self._native.open_link(zmq.port, name, self.id)
+        self.zmq, self._link, self._last_heard = zmq, link, time.monotonic()
+        self._messenger.readers[link.key] = self._read
         backlog, self._backlog = self._backlog, []
         for message in backlog:
             self.send(message)
-        self.handler.opened()
+        self.handler.opened(link)
+        self._native.resume(link)
 
     def add_unix_socket(self, unix: socket.socket) -> None:
-        """Let messages use a Unix socket to the peer too. Their numbers keep them in order."""
-        if self.is_open and (not self._unix or self._unix.closed):
-            self._unix = UnixControl(self._reactor, unix, self.read)
+        """Let messages use a Unix socket to the peer too. It stays the caller's to close."""
+        if not self._link or self._native.has_unix_socket(self._link):
+            return
+        self._close_unix_socket()
+        with suppress(OSError):  # with no descriptor left, both sides' messages stay with ZMQ
+            self._unix = unix.dup()
+        if self._unix:
+            forks.close_in_children(self._unix.fileno())
+            self._native.add_unix_socket(self._link, self._unix.fileno())
 
     def send(self, message: Message) -> None:
         """Never blocks. Until the connection opens, messages wait; after it, they drop.
 
         It raises only if the message cannot be encoded, and the connection then goes on without it.
         """
-        if not self.is_open:
-            if not self.error and len(self._backlog) < MAX_QUEUED_MESSAGES:
-                self._backlog.append(message)
-            return
-        assert self.zmq is not None
-        message.connection, message.n = self.id, self._sent + 1
-        data = codec.encode(message)
-        self._sent += 1
-        if self._unix and self._unix.send(data):
-            return
-        if not self.zmq.send(data, self._to) and not self._stuck:
-            self._stuck = True
-            self._reactor.soon(self.disconnected)
+        if self._link:
+            self._native.send(self._link, codec.encode(message))
+        elif not self.error and len(self._backlog) < MAX_QUEUED_MESSAGES:
+            self._backlog.append(message)
 
-    def read(self, data: bytes) -> None:
+    def _read(self, mail: _core.Mail) -> None:
+        match mail.kind:
+            case MailKind.MESSAGE | MailKind.MALFORMED:
+                self._read_message(mail)
+            case MailKind.BREACH:
+                self.breach(mail.data.decode())
+            case MailKind.LOST:
+                self.close(TransferError("peer_lost", f"messages from {self.address} were lost"))
+            case MailKind.STUCK:
+                self.disconnected()
+            case MailKind.FAILED:
+                self.close(own_error(RuntimeError(mail.data.decode(errors="replace"))))
+        if mail.waits and self._link:
+            self._native.resume(self._link)
+
+    def _read_message(self, mail: _core.Mail) -> None:
         try:
-            message = codec.decode(data)
+            message = codec.decode(mail.data)  # which also says best what is wrong with one
         except ValueError as error:
-            self.breach(str(error))
-        else:
-            self.deliver(message)
-
-    def deliver(self, message: Message) -> None:
-        if self._unix and 1 < message.n - self._received <= MAX_QUEUED_MESSAGES:
-            self._early[message.n] = message
-            return
-        self._handle(message)
-        while self._received + 1 in self._early:
-            self._handle(self._early.pop(self._received + 1))
-
-    def _handle(self, message: Message) -> None:
-        self._received += 1
+            return self.breach(str(error))
         if isinstance(message, Bye):
-            self.close(peer_error(message, self.address), tell=False)
-        elif message.connection != self.id or message.n != self._received:
-            self.close(TransferError("peer_lost", f"messages from {self.address} were lost"))
-        else:
-            try:
-                self.handler.received(message)
-            except ValueError as error:
-                self.breach(f"{message.__struct_config__.tag}: {error!r}")
-                log.debug("a message was refused", exc_info=True, extra={"peer": self.address})
-            except Exception as error:
-                self.close(own_error(error))
-                log.exception("a message could not be handled", extra={"peer": self.address})
+            return self.close(peer_error(message, self.address), tell=False)
+        try:
+            if mail.kind is MailKind.MALFORMED:
+                raise ValueError("a field is missing or wrong")
+            self.handler.received(message)
+        except ValueError as error:
+            self.breach(f"{message.__struct_config__.tag}: {error!r}")
+            log.debug("a message was refused", exc_info=True, extra={"peer": self.address})
+        except Exception as error:
+            self.close(own_error(error))
+            log.exception("a message could not be handled", extra={"peer": self.address})
 
     def breach(self, what: str) -> None:
         self.close(TransferError("protocol", f"a message broke the protocol ({printable(what)})"))
 
     def disconnected(self) -> None:
-        for way in (self._unix, self.zmq):  # what it said before it went still counts
-            if way and self.is_open:
-                way.drain(MAX_QUEUED_MESSAGES)
+        if self._link and self.zmq:  # what it said before it went still counts
+            self._native.read_unix_socket(self._link, MAX_QUEUED_MESSAGES)
+            self.zmq.drain()
         self.close(
             TransferError("peer_lost", f"the connection to {self.address} ended"), tell=False
         )
 
     def beat(self, now: float, peer_timeout: float) -> None:
         """Send a heartbeat if nothing else left lately. A peer that is silent is lost."""
-        if self._received != self._received_at_tick:
-            self._received_at_tick, self._last_heard = self._received, now
+        if not (link := self._link):
+            return
+        if link.received != self._received_at_tick:
+            self._received_at_tick, self._last_heard = link.received, now
             self._quiet = False
         elif now - self._last_beat < _STALL_SECONDS:
             self._quiet = now - self._last_heard > max(_QUIET_SHARE * peer_timeout, _STALL_SECONDS)
@@ -161,20 +173,26 @@ class Connection:
                 silence = f"{self.address} was silent for {peer_timeout:g} s"
                 self.close(TransferError("peer_lost", silence))
         if now - self._last_beat >= 0.9 * HEARTBEAT_SECONDS:
-            if self._sent == self._sent_at_tick:
+            if link.sent == self._sent_at_tick:
                 self.send(Ping())
-            self._sent_at_tick, self._last_beat = self._sent, now
+            self._sent_at_tick, self._last_beat = link.sent, now
 
     def close(self, error: TransferError, *, tell: bool = True) -> None:
         """On the control thread."""
         if self.error:
             return
-        if tell and self.is_open:
-            self.send(Bye.of(error))
-        self.error, self.is_open = error, False
+        if link := self._link:
+            if tell:
+                self.send(Bye.of(error))
+            self._native.close_link(link)
+            del self._messenger.readers[link.key]
+        self.error, self._link = error, None
         self._backlog.clear()
-        self._early.clear()
-        if self._unix:
-            self._unix.close()
+        self._close_unix_socket()
         self._on_closed(self)
         self.handler.lost(error)
+
+    def _close_unix_socket(self) -> None:
+        if self._unix:
+            self._unix.close()
+            self._unix = None

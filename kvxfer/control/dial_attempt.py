@@ -10,12 +10,13 @@ import zmq
 from kvxfer.control.address import format_address, parse_address
 from kvxfer.control.auth import Key
 from kvxfer.control.connection import Connection
-from kvxfer.control.reactor import Reactor
+from kvxfer.control.messenger import Messenger
 from kvxfer.control.redial import connect
 from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import TransferError
+from kvxfer.native import _core
 from kvxfer.protocol import codec
-from kvxfer.protocol.messages import Bye, Hello
+from kvxfer.protocol.messages import Bye, Hello, peer_error
 
 _NEVER_MS = 1 << 30  # with ZMQ's own word for never, a refused connection has no event
 # ZMTP's greeting (https://rfc.zeromq.org/spec/23/) as far as the major version, and the place of
@@ -42,14 +43,14 @@ class DialAttempt:
     """Used under the lock, on the control thread. The first to be greeted opens the connection."""
 
     def __init__(
-        self, reactor: Reactor, connection: Connection, ip: str, key: Key | None, hello: Hello
+        self, messenger: Messenger, connection: Connection, ip: str, key: Key | None, hello: Hello
     ) -> None:
         """Raises ZMQError. `hello` has a connection id that no other attempt has."""
-        self.failure: asyncio.Future[Failure] = reactor.loop.create_future()
+        self.failure: asyncio.Future[Failure] = messenger.reactor.loop.create_future()
         """Cancelled if the attempt succeeds."""
         self._connection, self._ip, self._key, self._id = connection, ip, key, hello.connection
         self._hello_left = False
-        self.zmq = port = ZmqSocket(reactor, zmq.DEALER, self._read)
+        self.zmq = port = ZmqSocket(messenger, zmq.DEALER, self._read)
         try:
             port.socket.set(zmq.IPV6, ":" in ip)
             port.socket.set(zmq.RECONNECT_IVL, _NEVER_MS)
@@ -70,7 +71,7 @@ class DialAttempt:
 
     def abandon(self) -> None:
         """A peer that is only slow will still read our hello, and must not take us for dead."""
-        if tell := self._hello_left and not self.zmq.socket.closed:
+        if tell := self._hello_left and self.zmq.port is not None:
             self.zmq.send(codec.encode(Bye("closed", "the dialer gave this attempt up")))
         self.zmq.close(linger=tell)
 
@@ -86,20 +87,16 @@ class DialAttempt:
         elif not self.failure.done():
             self.failure.set_result(_FAILURES.get(event, Failure.HUNG_UP))
 
-    def _read(self) -> None:
+    def _read(self, mail: _core.Mail) -> None:
         connection = self._connection
-        data = self.zmq.socket.recv()
-        self.zmq.skip_rest()
-        if self.won:
-            return connection.read(data)
         if connection.is_open or connection.error:
             return
         try:
-            message = codec.decode(data)
+            message = codec.decode(mail.data)
         except ValueError as error:
             return connection.breach(str(error))
         if isinstance(message, Bye):
-            connection.deliver(message)
+            connection.close(peer_error(message, connection.address))
         elif isinstance(message, Hello):
             self._greet(message)
 
@@ -116,7 +113,7 @@ class DialAttempt:
             connection.close(error)
         else:
             connection.id, connection.dialed_host = self._id, self._ip
-            connection.open(self.zmq, None)
+            connection.open(self.zmq)
             self.failure.cancel()
 
 

@@ -13,7 +13,7 @@ from kvxfer.control.auth import Key
 from kvxfer.control.connection import Connection
 from kvxfer.control.dial_attempt import DialAttempt, Failure, wants_secret
 from kvxfer.control.lookup import Lookup
-from kvxfer.control.reactor import Reactor
+from kvxfer.control.messenger import Messenger
 from kvxfer.control.redial import REDIAL_SECONDS, retry_pause
 from kvxfer.errors import TransferError
 from kvxfer.protocol.messages import Hello
@@ -33,13 +33,13 @@ class Dialer:
 
     def __init__(
         self,
-        reactor: Reactor,
+        messenger: Messenger,
         connection: Connection,
         keys: Sequence[Key],
         peer_timeout: float,
         introduce: Callable[[Connection], Hello],
     ) -> None:
-        self._reactor = reactor
+        self._messenger, self._reactor = messenger, messenger.reactor
         self._connection = connection
         self._keys = keys
         self._peer_timeout = peer_timeout
@@ -139,7 +139,7 @@ class Dialer:
             # A slow peer admits several attempts, and must be able to tell them apart.
             hello = self._introduce(self._connection)
             hello.connection = os.urandom(16)
-            attempt = DialAttempt(self._reactor, self._connection, ip, key, hello)
+            attempt = DialAttempt(self._messenger, self._connection, ip, key, hello)
         try:
             if (failure := await attempt.failure) is Failure.UNREACHABLE:
                 self._check_descriptors()

@@ -9,17 +9,20 @@ import zmq
 from kvxfer.control import auth
 from kvxfer.control.address import format_address
 from kvxfer.control.connection import Connection
-from kvxfer.control.reactor import Reactor
+from kvxfer.control.messenger import Messenger
 from kvxfer.control.zmq_socket import ZmqSocket
 from kvxfer.errors import SetupError, TransferError, printable
+from kvxfer.native import _core
 from kvxfer.protocol import codec
 from kvxfer.protocol.messages import Bye, Hello
+
+_BURST = 32  # keys in one turn of the loop
 
 
 class Listener:
     def __init__(
         self,
-        reactor: Reactor,
+        messenger: Messenger,
         host: str,
         port: int,
         keys: Sequence[auth.Key],
@@ -28,23 +31,22 @@ class Listener:
         on_refusal: Callable[[str, TransferError], None],
     ) -> None:
         """`admit(connection id, address, hello)` returns a connection, or raises TransferError."""
-        self._keys = keys
+        self._reactor, self._keys = messenger.reactor, keys
         self._admitted: dict[bytes, auth.Key] = {}  # a key may be withdrawn before its hello comes
         self._introduce = introduce
         self._admit = admit
         self._on_refusal = on_refusal
-        self._connections: dict[bytes, Connection] = {}  # by ZMQ's name for the connection
         self._hosts: dict[int, str | None] = {}  # by descriptor
         self._last_event = 0
-        self._zap: ZmqSocket | None = None
-        self._zmq = ZmqSocket(reactor, zmq.ROUTER, self._read)
+        self._zap: zmq.Socket[bytes] | None = None
+        self._zmq = ZmqSocket(messenger, zmq.ROUTER, self._read_stranger)
         socket = self._zmq.socket
         socket.set(zmq.ROUTER_MANDATORY, 1)  # so that a heartbeat notices a disconnect
         socket.set(zmq.IPV6, ":" in host)
         socket.set(zmq.BACKLOG, 1024)
         if keys:
-            self._zap = ZmqSocket(reactor, zmq.REP, self._check_key)
-            self._zap.socket.bind("inproc://zeromq.zap.01")
+            self._zap = self._reactor.context.socket(zmq.REP)
+            self._zap.bind("inproc://zeromq.zap.01")
             auth.secure_listener(socket)
         self._zmq.monitor(self._on_event)
         try:
@@ -54,22 +56,27 @@ class Listener:
             why = zmq.strerror(error.errno or 0)
             raise SetupError(f"cannot listen on {format_address(host, port)}: {why}") from None
         self.port_number = int(socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        for each in filter(None, (self._zap, self._zmq)):
-            each.watch()
-
-    def forget(self, connection: Connection) -> None:
-        self._connections = {
-            name: each for name, each in self._connections.items() if each is not connection
-        }
+        if zap := self._zap:
+            self._reactor.loop.add_reader(
+                zap.fileno(), self._reactor.guarded, self._check_keys, zap
+            )
+            self._reactor.soon(self._check_keys, zap)
+        self._zmq.watch()
 
     def close(self) -> None:
         self._zmq.close(linger=True)
-        if self._zap:
-            self._zap.close()
+        if self._zap and not self._zap.closed:
+            self._reactor.loop.remove_reader(self._zap.fileno())
+            self._zap.close(0)
 
-    def _check_key(self) -> None:
-        assert self._zap is not None
-        socket = self._zap.socket
+    def _check_keys(self, zap: zmq.Socket[bytes]) -> None:
+        for _ in range(_BURST):
+            if zap.closed or not zap.poll(0):
+                return
+            self._check_key(zap)
+        self._reactor.soon(self._check_keys, zap)
+
+    def _check_key(self, socket: zmq.Socket[bytes]) -> None:
         request = socket.recv_multipart()
         keys = list(self._keys)
         self._admitted |= {key.public: key for key in keys}
@@ -90,24 +97,12 @@ class Listener:
                 self._on_refusal(host, TransferError("auth", f"{why}, or is not kvxfer"))
         self._last_event = event
 
-    def _read(self) -> None:
-        socket = self._zmq.socket
-        name = socket.recv()
-        connection = self._connections.get(name)
-        if connection is None:
-            self._read_stranger(name, socket.recv(copy=False))
-            return
-        data = socket.recv()
-        self._zmq.skip_rest()
-        connection.read(data)
-
-    def _read_stranger(self, name: bytes, frame: zmq.Frame) -> None:
-        self._zmq.skip_rest()
-        address = _host(frame.get("Peer-Address"))
+    def _read_stranger(self, mail: _core.Mail) -> None:
+        name, address = mail.name, _host(mail.address)
         try:
-            message = codec.decode(frame.bytes)
+            message = codec.decode(mail.data)
             if isinstance(message, Hello):
-                self._greet(name, address, message, self._key_of(frame))
+                self._greet(name, address, message, self._key_of(mail))
             elif not isinstance(message, Bye):
                 self._refuse(
                     name, TransferError("peer_lost", "the connection has ended, or we restarted")
@@ -120,14 +115,14 @@ class Listener:
             self._on_refusal(address, error)
             self._refuse(name, error)
 
-    def _key_of(self, frame: zmq.Frame) -> auth.Key | None:
+    def _key_of(self, mail: _core.Mail) -> auth.Key | None:
         """The key that the connection was admitted with.
 
         Its proof must be of that one, or a holder of one secret could relay the other's proofs.
         """
         if not self._keys:
             return None
-        return self._admitted[str(frame.get("User-Id")).encode()]
+        return self._admitted[mail.user]
 
     def _greet(self, name: bytes, address: str, hello: Hello, key: auth.Key | None) -> None:
         hello.check_version()
@@ -139,7 +134,6 @@ class Listener:
         answer = self._introduce(connection)
         if key:
             answer.proof = key.proof(b"accept", connection_id)
-        self._connections[name] = connection
         self._zmq.send(codec.encode(answer), name)
         connection.open(self._zmq, name)
 

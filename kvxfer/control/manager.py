@@ -10,6 +10,7 @@ from kvxfer.control.auth import Key
 from kvxfer.control.connection import Connection, Handler
 from kvxfer.control.dialer import Dialer
 from kvxfer.control.listener import Listener
+from kvxfer.control.messenger import Messenger
 from kvxfer.control.reactor import Reactor
 from kvxfer.control.zmq_socket import start_threads
 from kvxfer.errors import TransferError
@@ -31,6 +32,7 @@ class ConnectionManager:
         self._refusal: TransferError | None = None
         self.connections: dict[Connection, Dialer | None] = {}
         start_threads(reactor.context)
+        self.messenger = Messenger(reactor)
 
     def listen(
         self,
@@ -51,7 +53,7 @@ class ConnectionManager:
         def bind() -> None:
             try:
                 self._listener = Listener(
-                    self._reactor, host, port, self._keys, self._introduce, admit, on_refusal
+                    self.messenger, host, port, self._keys, self._introduce, admit, on_refusal
                 )
                 bound.set_result(self._listener.port_number)
             except Exception as error:
@@ -65,15 +67,14 @@ class ConnectionManager:
         """The caller sets the connection's handler at once. Raises TransferError at the limit."""
         connection = self._new_connection(os.urandom(16), address)
         self.connections[connection] = dialer = Dialer(
-            self._reactor, connection, self._keys, self._peer_timeout, self._introduce
+            self.messenger, connection, self._keys, self._peer_timeout, self._introduce
         )
         self._reactor.soon(dialer.start)
         return connection
 
     def tick(self, now: float) -> None:
         for connection in list(self.connections):
-            if connection.is_open:
-                connection.beat(now, self._peer_timeout)
+            connection.beat(now, self._peer_timeout)
 
     def close_all(self, error: TransferError) -> None:
         """End every connection, and open no more."""
@@ -93,10 +94,8 @@ class ConnectionManager:
             raise TransferError(self._refusal.reason, self._refusal.message)
         if len(self.connections) >= MAX_PEERS:
             raise TransferError("limit", f"an endpoint has at most {MAX_PEERS} peers")
-        return Connection(self._reactor, connection_id, address, self._forget)
+        return Connection(self.messenger, connection_id, address, self._forget)
 
     def _forget(self, connection: Connection) -> None:
         if dialer := self.connections.pop(connection):
             dialer.close()
-        elif self._listener:
-            self._listener.forget(connection)

@@ -2,10 +2,8 @@
 
 import asyncio
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -15,13 +13,8 @@ import zmq
 from kvxfer.control.headroom import check_descriptors
 from kvxfer.errors import TransferError
 from kvxfer.native import _core
-from kvxfer.util.cores import POLL_NS
 from kvxfer.util.latch import Latch
 from kvxfer.util.limits import MAX_PEERS
-
-_POLLS_SKIPPED_WHEN_LATE = 24
-_LOAN_SECONDS = 0.001
-_LOAN_PAUSE_SECONDS = 0.02  # after a loan that was in vain, as the control thread is held up
 
 Work = tuple[Callable[..., object], tuple[Any, ...]]
 P = ParamSpec("P")
@@ -71,9 +64,8 @@ class Reactor(_core.Lock):
         self.context.set(zmq.MAX_SOCKETS, 4 * MAX_PEERS)
         self.loop = uvloop.new_event_loop()
         self.thread = threading.Thread(target=self._run, name="kvxfer-control", daemon=True)
-        self._stopping = self._polling = False
-        self._poller, self._awake_until, self._polls_to_skip = _core.Poller(), 0, 0
-        self._lend_after = 0.0
+        self.before_closing_sockets: Callable[[], None] = lambda: None
+        self._stopping = False
         self._queued: deque[Work] = deque()
         self.thread.start()
 
@@ -81,22 +73,6 @@ class Reactor(_core.Lock):
     def can_wait(self) -> bool:
         """False where waiting for the control thread would deadlock, as in a finalizer."""
         return not (self.held or threading.current_thread() is self.thread)
-
-    def lend_gil(self, work: Callable[[], None]) -> None:
-        """Without the lock: pause for at most 1 ms, while the control thread runs `work`, guarded.
-
-        A caller that keeps the GIL would delay that work by 5 ms.
-        """
-        now = time.monotonic()
-        if now < self._lend_after or threading.current_thread() is self.thread:
-            return
-        self._lend_after, caught_up = now + _LOAN_PAUSE_SECONDS, threading.Lock()
-        caught_up.acquire()
-        with suppress(RuntimeError):  # the loop is closed
-            self.loop.call_soon_threadsafe(self.guarded, work)
-            self.loop.call_soon_threadsafe(caught_up.release)
-            if caught_up.acquire(timeout=_LOAN_SECONDS):
-                self._lend_after = 0.0
 
     def guarded(self, work: Callable[..., object], *args: Any) -> None:
         """Run `work` under the lock. An exception from it is a crash."""
@@ -113,31 +89,6 @@ class Reactor(_core.Lock):
             self.loop.call_soon_threadsafe(self._run_queued)
         except RuntimeError:  # the loop is closed
             self._queued.clear()
-
-    def stay_awake(self) -> None:
-        """From any thread: news is due, so let the control thread poll for a moment."""
-        self._awake_until = time.monotonic_ns() + POLL_NS
-        if self._polls_to_skip > 0:
-            self._polls_to_skip -= 1
-        elif POLL_NS and not self._polling:
-            try:
-                self._polling = True
-                self.loop.call_soon_threadsafe(self._poll)
-            except RuntimeError:  # the loop is closed
-                pass
-            except BaseException:
-                self._polling = False
-                raise
-
-    def poll_until(self, done: Callable[[], bool]) -> None:
-        """Without the lock: poll for a moment, until the control thread has made `done` true."""
-        if not POLL_NS:
-            return
-        self.stay_awake()
-        poller, deadline = self._poller, self._awake_until
-        seen = poller.rounds
-        while not done() and self._polling and poller.until_next_round(seen, deadline):
-            seen = poller.rounds
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """On the control thread: start a task, which takes the lock itself where it needs it."""
@@ -189,21 +140,6 @@ class Reactor(_core.Lock):
             work, args = self._queued.popleft()
             self.guarded(work, *args)
 
-    def _poll(self) -> None:
-        # The loop's epoll descriptor shows every event, but not work that is queued in the loop.
-        self._run_queued()
-        fd = self.loop._get_backend_id()  # type: ignore[attr-defined]  # noqa: SLF001
-        until = self._awake_until
-        busy = time.monotonic_ns() < until and self._poller.until_readable(fd, until)
-        if late := time.monotonic_ns() > until + POLL_NS:
-            # Another thread holds on to the GIL, and each round would wait for it twice more.
-            self._polls_to_skip = _POLLS_SKIPPED_WHEN_LATE
-        if not late and (busy or self._awake_until != until):
-            self.loop.call_soon(self._poll)
-        else:
-            self._polling = False
-            self._poller.next_round()
-
     def _run(self) -> None:
         # The loop is entered again after a crash, so that fencing and closing still work.
         while not self._stopping:
@@ -216,6 +152,7 @@ class Reactor(_core.Lock):
                 with self:
                     self._on_crash(failure)
         try:
+            self.before_closing_sockets()
             self.loop.close()
             self.context.destroy()
         finally:

@@ -1,19 +1,19 @@
-"""A ZMQ socket on the reactor's loop."""
+"""A ZMQ socket that Python sets up, and the messenger then reads."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import zmq
+import zmq.backend
 
-from kvxfer.control.reactor import Reactor
+from kvxfer.control.messenger import Messenger
 from kvxfer.control.zmq_monitor import Monitor
+from kvxfer.native import _core
 from kvxfer.util.limits import MAX_MESSAGE_BYTES, MAX_QUEUED_MESSAGES
 
-# Plain ints: the enums' operators cost more than the calls.
-_EVENTS, _POLLIN, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
-_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_BURST = 32  # messages in one turn of the loop
+_EXTENSION = inspect.getfile(zmq.backend.Socket)
 _LINGER_MS = 500  # for the last acknowledgement and the bye
 _NO_SUCH_KIND = 999
 
@@ -25,71 +25,52 @@ def start_threads(context: zmq.Context[Any]) -> None:
 
 
 class ZmqSocket:
-    """Used under the reactor's lock, from any thread; but `watch` and `close` on the loop's."""
+    """Used under the reactor's lock, on the control thread.
 
-    def __init__(self, reactor: Reactor, kind: int, on_readable: Callable[[], None]) -> None:
-        self._reactor = reactor
-        self._on_readable = on_readable
-        self._draining = False
+    `on_stranger` gets each message that belongs to no open connection.
+    """
+
+    def __init__(
+        self, messenger: Messenger, kind: int, on_stranger: Callable[[_core.Mail], object]
+    ) -> None:
+        self._messenger, self._kind, self._on_stranger = messenger, kind, on_stranger
         self._monitor: Monitor | None = None
-        self.socket = reactor.context.socket(kind)
+        self.port: _core.Port | None = None
+        """From `watch` until `close`. Meanwhile `socket` is the messenger's alone."""
+        self.socket = messenger.reactor.context.socket(kind)
         self.socket.set(zmq.LINGER, 0)
         self.socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self.socket.set(zmq.SNDHWM, MAX_QUEUED_MESSAGES)
-        self._fd: Any = self.socket.get(zmq.FD)
 
     def monitor(self, on_event: Callable[[int, int], None]) -> None:
-        self._monitor = Monitor(self._reactor, self.socket, on_event)
+        self._monitor = Monitor(self._messenger.reactor, self.socket, on_event)
 
     def watch(self) -> None:
-        self._reactor.loop.add_reader(self._fd, self._reactor.guarded, self.drain)
-        self._reactor.soon(self.drain)
+        routes = self._kind == zmq.ROUTER
+        self.port = self._messenger.native.add_port(_EXTENSION, self.socket.underlying, routes)
+        # Bound to us, which keeps the socket from being collected.
+        self._messenger.readers[self.port.key] = self._read_stranger
         if self._monitor:
             self._monitor.watch()
 
-    def drain(self, most: int = _BURST) -> None:
-        """Call `on_readable` for each message that waits."""
-        socket, self._draining = self.socket, True
-        try:
-            for _ in range(most):
-                if socket.closed or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                    return
-                self._on_readable()
-            self._reactor.soon(self.drain)
-        finally:
-            self._draining = False
+    def drain(self) -> None:
+        """Act on every message that has come."""
+        if self.port:
+            self._messenger.native.read_port(self.port, MAX_QUEUED_MESSAGES)
+        self._messenger.deliver(MAX_QUEUED_MESSAGES)
 
-    def skip_rest(self) -> None:
-        while self.socket.get(_RCVMORE):
-            self.socket.recv(_NOBLOCK)
-
-    def send(self, data: bytes, to: bytes | None = None) -> bool:
-        """Never blocks. Returns False if the peer is gone, or its queue is full.
-
-        If it is interrupted, the message has left whole or not at all.
-        """
-        socket = self.socket
-        try:
-            if to is not None:
-                socket.send(to, _MORE)
-            socket.send(data, _NOBLOCK)
-            sent = True
-        except zmq.ZMQError:
-            sent = False
-        except BaseException:
-            # A signal's exception may have come between the frames, even from within pyzmq, and the
-            # next message would go to this peer. If it has not, a ROUTER drops the lone frame.
-            if to is not None:
-                with suppress(zmq.ZMQError):
-                    socket.send(data, _NOBLOCK)
-            raise
-        # ZMQ's descriptor signals edges, and a send may have swallowed one.
-        if not (self._draining or socket.closed) and socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-            self._reactor.soon(self.drain)
-        return sent
+    def send(self, data: bytes, to: bytes = b"") -> None:
+        """For a connection that is not open. It never blocks, and the message may be lost."""
+        if self.port:
+            self._messenger.native.send_to(self.port, to, data)
 
     def close(self, *, linger: bool = False) -> None:
-        if self.socket.closed:
-            return
-        self._reactor.loop.remove_reader(self._fd)
-        (self._monitor or self.socket).close(_LINGER_MS if linger else 0)
+        if port := self.port:
+            self._messenger.native.remove_port(port)
+            self.port = None
+            del self._messenger.readers[port.key]
+        if not self.socket.closed:
+            (self._monitor or self.socket).close(_LINGER_MS if linger else 0)
+
+    def _read_stranger(self, mail: _core.Mail) -> None:
+        self._on_stranger(mail)

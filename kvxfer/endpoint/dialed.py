@@ -44,13 +44,13 @@ class Dialed:
     def tick(self) -> None:
         """On the control thread: close the bypassed connections that no transfer needs any more."""
         for each in self._bypassed:
-            if not each.peer.transfers:
+            if not each.peer.has_transfers:
                 each.connection.close(TransferError("closed", "a new connection has replaced it"))
         self._bypassed = [each for each in self._bypassed if not each.connection.error]
 
     def _is_stuck(self, found: PeerConnection) -> bool:
         # A receiver renews its claims by address, and on a second connection they would be rivals.
-        busy = not self._context.profile.sending and found.peer.transfers
+        busy = not self._context.profile.sending and found.peer.has_transfers
         return found.connection.is_quiet and not busy
 
     def _dial(self, address: str, last: PeerConnection | None) -> PeerConnection:
@@ -61,8 +61,7 @@ class Dialed:
             self._bypassed.append(last)
         if len(self.latest) > 2 * MAX_PEERS:
             self.latest = {a: each for a, each in self.latest.items() if not each.connection.error}
-        peer = context.driver.machine.new_peer(address)
+        peer = context.driver.machine.new_peer(address, dialed=True)
         connection.handler = self.latest[address] = new = PeerConnection(context, connection, peer)
         context.connections[peer] = new
-        context.driver.machine.peers.add(peer)
         return new

@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 from kvxfer.control.reactor import Reactor
 from kvxfer.protocol.machine import Machine
 
-M = TypeVar("M", bound=Machine[Any])
+M = TypeVar("M", bound=Machine)
 
 
 class Driver(Generic[M]):
-    """`with driver as machine:` takes the lock and tells the time. Leaving runs the actions.
+    """`with driver as machine:` takes the lock and catches up. Leaving runs the actions.
 
     They run on the calling thread, so that a message leaves at once, and does not wait for the
     control thread to win the GIL. An action may enter the driver again. What happens inside is
@@ -25,7 +25,11 @@ class Driver(Generic[M]):
 
     def __enter__(self) -> M:
         self._reactor.__enter__()
-        self.machine.set_time(time.monotonic())
+        try:
+            self.catch_up()
+        except BaseException:
+            self._reactor.__exit__()
+            raise
         return self.machine
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -39,9 +43,16 @@ class Driver(Generic[M]):
         finally:
             self._reactor.__exit__()
 
+    def catch_up(self) -> None:
+        """Under the lock: tell the machine the time, and what the handshake has done meanwhile."""
+        self.machine.set_time(time.monotonic())
+        if self.machine.handshake.has_notices:
+            with self._reactor.whole:
+                self.machine.carry_out(self.handlers)
+
     def give(self, input: Callable[..., object], *args: object) -> None:
         """Like one call inside `with`, but quicker, for those who hold the lock already."""
-        self.machine.set_time(time.monotonic())
+        self.catch_up()
         try:
             input(*args)
         finally:

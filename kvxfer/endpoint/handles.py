@@ -82,7 +82,7 @@ class Handles:
         transfer = Transfer(request.id, owner, completion, slot)
         return Handle(transfer, completion, time.monotonic(), send, slot, [], self._keep_finished)
 
-    def end(self, handle: Handle, error: TransferError | None) -> None:
+    def end(self, handle: Handle, error: TransferError | None, ended_at: float) -> None:
         """Make a transfer done. If an exception cuts this short, it stays live for another try."""
         transfer = handle.transfer
         if not handle.completion.is_set:
@@ -91,7 +91,7 @@ class Handles:
                 self._used.popitem(last=False)
             if handle.reserved:
                 self.reservations.release(handle.reserved)
-            transfer.error, transfer.seconds = error, time.monotonic() - handle.called_at
+            transfer.error, transfer.seconds = error, ended_at - handle.called_at
             if handle.listed:
                 self.finished.add(handle.completion, transfer)
         handle.completion.set()

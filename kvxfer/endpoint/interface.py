@@ -104,7 +104,7 @@ class Endpoint(ABC):
             hook()
 
     def poll(self) -> None:
-        """Let the transfers end whose last step waits only for the GIL."""
+        """Make done, on this thread, the transfers that have ended without the GIL."""
         self.reactor.check_process()
 
     def finished(self) -> list[Transfer]:
@@ -198,10 +198,10 @@ class Endpoint(ABC):
     @abstractmethod
     def _refuse_new(self, error: TransferError) -> None: ...
 
-    def _end(self, handle: Handle, error: TransferError | None) -> None:
+    def _end(self, handle: Handle, error: TransferError | None, ended_at: float = 0) -> None:
         if handle.slot:
             self.progress.close(handle.slot)
-        self._handles.end(handle, error)
+        self._handles.end(handle, error, ended_at or time.monotonic())
         if self._dropped and not self._handles.live:
             self.reactor.soon(self._close)
 

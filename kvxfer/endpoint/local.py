@@ -23,6 +23,7 @@ from kvxfer.control.remote import CALLER, RemoteClient
 from kvxfer.control.rpc import RpcServer
 from kvxfer.endpoint.callbacks import Callbacks
 from kvxfer.endpoint.channels import Channels
+from kvxfer.endpoint.completion import Completion
 from kvxfer.endpoint.dialed import Dialed
 from kvxfer.endpoint.driver import Driver, M
 from kvxfer.endpoint.handles import Handle
@@ -39,7 +40,6 @@ from kvxfer.protocol.actions import Complete
 from kvxfer.protocol.messages import Hello
 from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
-from kvxfer.protocol.state import Result
 from kvxfer.settings import Network
 from kvxfer.transport.base import Resources
 from kvxfer.transport.negotiation import Transports
@@ -53,7 +53,6 @@ log = Shielded(logging.getLogger("kvxfer"))
 _SHORTEST_TICK_SECONDS = 0.005
 _REJECT_PATIENCE_SECONDS = 30
 _Kind = _core.EventKind
-_JOB_ENDS = (_Kind.MOVED, _Kind.STOPPED, _Kind.REVOKED)
 
 
 @dataclass(frozen=True)
@@ -126,11 +125,13 @@ class LocalEndpoint(Endpoint, Generic[M]):
             self._machine = machine(profile)
             self._driver = driver = Driver(reactor, self._machine)
             driver.handlers[Complete] = self._complete
-            self._channels = channels = Channels(reactor, driver, meter, resources)
-            self._context = EndpointContext(
-                profile, reactor, driver, transports, channels, meter, self._after_offer
-            )
+            self._channels = channels = Channels(reactor, driver, meter)
+            self._context = EndpointContext(profile, reactor, driver, transports, channels, meter)
             self._manager = ConnectionManager(reactor, keys, network.peer_timeout, profile.hello())
+            messenger, published = self._manager.messenger, table.native if table else None
+            messenger.on_alert = self._catch_up
+            self._handshake = self._machine.handshake
+            self._handshake.wire(messenger.native, published, workers.doorbell, options.trace)
             self._dialed = Dialed(self._context, self._manager)
             self._undo = undo.pop_all()
 
@@ -177,6 +178,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
 
     def failure(self, id: str) -> TransferError | None:
         """Why an id has failed, even one that only a peer has named."""
+        self.poll()
         with self.reactor:
             return self._machine.failure(id)
 
@@ -185,8 +187,8 @@ class LocalEndpoint(Endpoint, Generic[M]):
 
     def poll(self) -> None:
         self.reactor.check_process()
-        if self._order.events.pending:
-            self.reactor.lend_gil(self._read_events)
+        if self._handshake.has_notices and not self.reactor.held:
+            self.reactor.run(self._catch_up)
 
     def connect(self, address: str, timeout: float) -> dict[str, Any]:
         deadline = time.monotonic() + timeout
@@ -214,9 +216,10 @@ class LocalEndpoint(Endpoint, Generic[M]):
         return found.peer if found else None
 
     def status(self) -> dict[str, Any]:
+        self.poll()
         with self.reactor:
             machine, now, handles = self._machine, time.monotonic(), self._handles.live
-            peers = [self._describe(peer) for peer in machine.peers if peer.layout]
+            peers = [self._describe(peer) for peer in machine.peers.values() if peer.layout]
             return {
                 "address": self.address,
                 "healthy": self.healthy,
@@ -240,7 +243,19 @@ class LocalEndpoint(Endpoint, Generic[M]):
     def draining(self) -> bool:
         return self._machine.refusal is not None or self.reactor.inherited
 
+    def _new_completion(self) -> Completion:
+        return Completion(self.reactor, self._catch_up)
+
     # Under the lock.
+
+    def _catch_up(self) -> None:
+        if not self._failure:
+            self._driver.catch_up()
+
+    def _state_of(self, id: str) -> _core.TransferState | None:
+        """None once it has ended, or the machine hears of no more calls."""
+        admission = None if self._failure else self._machine.live.get(id)
+        return admission.state if admission else None
 
     def _refuse(
         self,
@@ -256,34 +271,26 @@ class LocalEndpoint(Endpoint, Generic[M]):
         """End a transfer without the machine, once nothing can touch its blocks."""
         error = self._machine.failure(handle.transfer.id) or self._failure
         assert error is not None
-        self._meter.transfers.ended(error.reason, Result(), 0.0)
+        self._meter.transfers.ended(error.reason, _core.Result(), 0.0)
         self._end(handle, error)
 
     def _complete(self, action: Complete) -> None:
-        state, error, result = action.state, action.error, action.state.result
+        state, error, result = action.state, action.error, action.result
         if not (handle := self._handles.live.get(state.id)):  # after a crash
             return
         transfer = handle.transfer
         transfer.nbytes, transfer.transport = result.nbytes, result.transport
         transfer.payload = None if error else result.payload
         if self._options.trace:
-            transfer.spans = [
-                (layer.number, *span)
-                for part in state.peers.values()
-                if (attempt := part.attempt) and attempt.job
-                for layer, span in zip(attempt.layout.layers, attempt.job.spans(), strict=True)
-                if span[1]
-            ]
-        seconds = time.monotonic() - handle.called_at
+            transfer.spans = result.spans
+        seconds = result.ended_at - handle.called_at
         self._meter.transfers.ended(error.reason if error else "ok", result, seconds)
         if error:
             level = logging.DEBUG if error.reason in ("cancelled", "closed") else logging.INFO
-            about = {
-                "transfer": printable(state.id),
-                "peer": " ".join(p.address for p in state.peers),
-            }
+            peers = " ".join(part.address for part in self._handshake.view(state).parts)
+            about = {"transfer": printable(state.id), "peer": peers}
             log.log(level, "transfer %r failed: %s", state.id, error, extra=about)
-        self._end(handle, error)
+        self._end(handle, error, result.ended_at)
 
     def _stopping(self, handle: Handle) -> bool:
         return bool(self._failure or self._machine.failure(handle.transfer.id))
@@ -315,6 +322,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
             self.reactor.soon(self._shut_down, error)
 
     def _refresh_metrics(self) -> None:
+        self.poll()
         self.reactor.run(self._meter.refresh, self._handles.live)
 
     # On the control thread.
@@ -356,18 +364,9 @@ class LocalEndpoint(Endpoint, Generic[M]):
             delay = max(self._next_tick - now, _SHORTEST_TICK_SECONDS)
             self._timer = self.reactor.loop.call_later(delay, self.reactor.guarded, self._tick)
 
-    def _after_offer(self) -> None:
-        if self._order.events.pending:  # a small copy is over already
-            self.reactor.guarded(self._read_events)
-        self.reactor.stay_awake()
-
     def _read_events(self) -> None:
         for event in self._order.events.take():
-            if (kind := event.kind) in _JOB_ENDS:
-                self._channels.job_ended(event.channel, event.epoch, kind is _Kind.MOVED)
-            elif kind is _Kind.PASSED:
-                self._order.passed(event.epoch)
-            elif kind is _Kind.FAILED:
+            if event.kind is _Kind.FAILED:
                 self._crashed(RuntimeError(event.text))
             else:
                 self._channel_failed(event)
@@ -384,7 +383,9 @@ class LocalEndpoint(Endpoint, Generic[M]):
     def _handler_for(self, connection: Connection, hello: Hello) -> Handler:
         if hello.role == CALLER:
             return RemoteClient(self.reactor, connection, lambda: self._server)
-        return PeerConnection(self._context, connection, self._machine.new_peer(connection.address))
+        return PeerConnection(
+            self._context, connection, self._machine.new_peer(connection.address, dialed=False)
+        )
 
     def _refused(self, address: str, error: TransferError) -> None:
         self._meter.metrics.refused.labels(error.reason).inc()

@@ -51,7 +51,7 @@ class Meter:
             counted[key] = total
 
         if channel.mode is Mode.PULL and channel.sending:
-            return catch_up("bytes", state.pulled_bytes, metrics.bytes, *path)
+            return catch_up("bytes", state.native.pulled_bytes, metrics.bytes, *path)
         catch_up("bytes", sum(each.nbytes for each in workers), metrics.bytes, *path)
         catch_up("direct", sum(each.direct for each in workers), metrics.fragments, *path, "direct")
         catch_up("packed", sum(each.packed for each in workers), metrics.fragments, *path, "packed")

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +11,9 @@ from kvxfer.endpoint.channels import Channels
 from kvxfer.endpoint.driver import Driver
 from kvxfer.endpoint.meter import Meter
 from kvxfer.errors import TransferError
+from kvxfer.native import _core
 from kvxfer.protocol import actions
-from kvxfer.protocol.machine import own_error
-from kvxfer.protocol.messages import Confirm, Extend, Grant, Hello, Message, Offer, Step
+from kvxfer.protocol.messages import Hello, Message, Step
 from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.protocol.state import PeerState
 from kvxfer.transport.base import Channel, Unusable
@@ -40,8 +39,6 @@ class EndpointContext:
     transports: Transports
     channels: Channels
     meter: Meter
-    offered: Callable[[], None]
-    """Called once an offer has been acted on."""
     connections: dict[PeerState, "PeerConnection"] = field(default_factory=dict)
     """An ended one stays until its last channel has closed."""
 
@@ -55,12 +52,7 @@ class EndpointContext:
 
     def _send(self, action: actions.Send) -> None:
         if found := self.connections.get(action.peer):
-            try:
-                found.connection.send(message := action.message)
-            except MemoryError as error:
-                if not isinstance(message, Offer | Grant | Extend | Confirm):
-                    raise
-                self.driver.machine.fail(message.id, own_error(error))
+            found.connection.send(action.message)
 
     def _disconnect(self, action: actions.Disconnect) -> None:
         if found := self.connections.get(action.peer):
@@ -86,7 +78,7 @@ class PeerConnection(Handler):
     def greeted(self, hello: Hello) -> None:
         self._driver.machine.greet(self.peer, hello)
 
-    def opened(self) -> None:
+    def opened(self, link: _core.Link) -> None:
         context, peer = self._context, self.peer
         context.connections[peer], peer.setback = self, ""
         if peer.layout:
@@ -98,6 +90,7 @@ class PeerConnection(Handler):
             context.meter.metrics.refused.labels("mismatch").inc()
             self._log(logging.WARNING, "refused %s: %s", peer.address, peer.refusal)
         with self._driver as machine:
+            machine.handshake.attach(peer.native, link)
             machine.connected(peer)
 
     def received(self, message: Message) -> None:
@@ -109,8 +102,6 @@ class PeerConnection(Handler):
                     raise ValueError("the step is one too many") from None
             return
         self._driver.give(self._driver.machine.received, self.peer, message)
-        if isinstance(message, Offer):
-            self._context.offered()
 
     def lost(self, error: TransferError) -> None:
         for negotiation in self._negotiations.values():
@@ -180,7 +171,7 @@ class PeerConnection(Handler):
             self.numbers[outcome.id] = number
             if outcome.control_socket:
                 self.connection.add_unix_socket(outcome.control_socket)
-            machine.channel_built(self.peer, self._context.channels.add(number, outcome))
+            machine.channel_built(self.peer, self._context.channels.add(self.peer, number, outcome))
 
     def _spawn(self, tasks: set[asyncio.Task[None]], work: Any) -> None:
         def ended(task: asyncio.Task[None]) -> None:

@@ -1,14 +1,14 @@
 """The local endpoint that receives."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from kvxfer.cache.kvcache import KVCache
 from kvxfer.control.reactor import locked
+from kvxfer.endpoint.completion import Completion
 from kvxfer.endpoint.local import LocalEndpoint, Options
 from kvxfer.endpoint.transfer import Offer, Transfer
-from kvxfer.protocol import messages
 from kvxfer.protocol.actions import Complete, Offered
+from kvxfer.protocol.contents import tag_of
 from kvxfer.protocol.receiving import ReceiveMachine
 from kvxfer.protocol.requests import ExpectRequest
 from kvxfer.util.latch import Latch
@@ -19,7 +19,7 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
 
     on_offer: is called on the callbacks' thread.
     accept: is called under it, and returns the request with which to expect the offer at once.
-        An exception from it counts as the sender's breach of the protocol.
+        A ValueError from it counts as the sender's breach of the protocol.
 
     `on_news` is the machine's. It is called under the lock, and must be quick.
     """
@@ -29,7 +29,7 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
         cache: KVCache,
         options: Options,
         on_offer: Callable[[Offer], object] | None = None,
-        accept: Callable[[messages.Offer], ExpectRequest] | None = None,
+        accept: Callable[[Offered], ExpectRequest] | None = None,
         on_news: Callable[[str], object] | None = None,
     ) -> None:
         super().__init__(cache, options, ReceiveMachine, sending=False)
@@ -49,14 +49,16 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
         return self._begin(self._expect, request, gated)
 
     def open_gate(self, transfer: Transfer) -> None:
-        with self._driver as machine:
-            if self._handles.of(transfer) and not self._failure:
-                machine.handshake.gate_passed(machine.live[transfer.id].state)
+        with self._driver:
+            if (handle := self._handles.of(transfer)) and (state := self._state_of(transfer.id)):
+                assert isinstance(handle.completion, Completion)
+                self._handshake.gate_passed(state, handle.completion.ending)
 
     def offers(self) -> list[Offer]:
+        self.poll()
         with self.reactor:
             waiting = self._machine.unexpected().items()
-            return [Offer(id, identity.num_tokens, identity.tag) for id, identity in waiting]
+            return [Offer(id, identity.tokens, tag_of(identity)) for id, identity in waiting]
 
     @locked
     def claim(self, id: str, source: Sequence[str], seconds: float) -> None:
@@ -70,9 +72,10 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
 
     def unoffered(self, id: str) -> bool:
         """Whether a claim stands, and no sender has begun on it."""
+        self.poll()
         with self.reactor:
             admission = self._machine.live.get(id)
-            return bool(admission and not admission.state.offered)
+            return bool(admission and not self._handshake.view(admission.state).offered)
 
     @locked
     def postpone(self, transfer: Transfer) -> bool:
@@ -84,32 +87,35 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
         return True
 
     def _expect(self, request: ExpectRequest, completion: Latch, gated: bool | None) -> Transfer:
+        assert isinstance(completion, Completion)
         self._handles.check_id(request.id)
         if self._failure:
             return self._refuse(request, completion)
-        mark = self._order.mark() if gated is None else 0
+        watcher, stream, ending = self._order.watcher, self._order.current(), completion.ending
+        busy = gated is None and not watcher.idle(stream)
         with self._driver as machine:
             transfer = self._handles.add(self, request, completion)
-            if mark:
-                self._order.waiting[mark] = partial(self.open_gate, transfer)
             self._wake_in(request.timeout)
             peers, error = self._dialed.peers(request.source, request.timeout, bypass=True)
-            machine.expect(request, bool(gated or mark), peers, error)
-        self.reactor.stay_awake()
+            state = machine.expect(request, ending, bool(gated or busy), peers, error)
+            if busy:
+                self._handshake.pass_gate_after(state, ending, watcher, stream)
         return transfer
 
     def _offered(self, action: Offered) -> None:
-        offer = action.offer
         if self._accept:
-            self.expect(self._accept(offer), gated=False)
+            try:
+                self.expect(self._accept(action), gated=False)
+            except ValueError as error:
+                connection = self._context.connections[action.peer].connection
+                self.reactor.soon(connection.breach, f"offer: {error!r}")
         elif self._on_offer:
-            self.callbacks.put((self._on_offer, Offer(offer.id, offer.tokens, offer.tag)))
+            identity = action.offer.identity
+            self.callbacks.put(
+                (self._on_offer, Offer(action.id, identity.tokens, tag_of(identity)))
+            )
 
     def _complete(self, action: Complete) -> None:
-        if self._options.by_content and not action.error:
-            overlaps = (
-                o for peer in action.state.peers if peer.layout for o in peer.layout.overlaps
-            )
-            if any(overlap.dst.window and not overlap.whole_blocks for overlap in overlaps):
-                self.exact_windows.add(action.state.id)
+        if self._options.by_content and not action.error and action.result.exact_windows:
+            self.exact_windows.add(action.state.id)
         super()._complete(action)

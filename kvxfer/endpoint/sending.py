@@ -1,10 +1,10 @@
 """The local endpoint that sends."""
 
-import threading
 from collections.abc import Callable
 
 from kvxfer.cache.kvcache import KVCache
 from kvxfer.control.reactor import locked
+from kvxfer.endpoint.completion import Completion
 from kvxfer.endpoint.local import LocalEndpoint, Options
 from kvxfer.endpoint.stream import Progress
 from kvxfer.endpoint.transfer import Transfer
@@ -42,10 +42,12 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
 
     def claimed(self, id: str) -> bool:
         """Whether a receiver has asked for a send, or may be one that asks late."""
+        self.poll()
         with self.reactor:
             return self._machine.claimed(id)
 
     def _send(self, request: SendRequest, completion: Latch, slot: Slot | None) -> Transfer:
+        assert isinstance(completion, Completion)
         self._handles.check_id(request.id)
         if self._failure:
             return self._refuse(request, completion, _core.ProgressSlot())
@@ -56,17 +58,16 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
             own = _core.ProgressSlot() if slot else self.progress.open(request.upto)
             transfer = self._handles.add(self, request, completion, own)
             self._wake_in(request.timeout)
-            machine.send(request, slot or Slot(own.slot, own.generation), peers, error)
-        # Any other caller has layers to publish first, and would have to share the GIL.
-        if threading.current_thread() is self.reactor.thread:
-            self.reactor.stay_awake()
+            slot = slot or Slot(own.slot, own.generation)
+            machine.send(request, completion.ending, slot, peers, error)
         return transfer
 
     def _extend(self, request: SendRequest) -> None:
-        with self._driver as machine:
-            machine.handshake.extend(machine.live[request.id].state, request.tables, request.upto)
+        with self._driver:
+            if state := self._state_of(request.id):
+                self._handshake.extend(state, request.tables, request.upto)
 
     def _set_payload(self, id: str, payload: bytes) -> None:
-        with self._driver as machine:
-            if not self._failure:
-                machine.handshake.set_payload(machine.live[id].state, payload)
+        with self._driver:
+            if state := self._state_of(id):
+                self._handshake.set_payload(state, payload)

@@ -18,8 +18,6 @@ from kvxfer.util import checks
 from kvxfer.util.latch import Hook, Latch
 from kvxfer.util.limits import MAX_PAYLOAD_BYTES
 
-_SHORT_WAIT_SECONDS = 0.1  # polling first would make such a wait markedly longer
-
 
 class Offer(NamedTuple):
     """A send that the receiver does not expect yet."""
@@ -227,8 +225,6 @@ class Transfer:
         reactor.check_process()
         if seconds and not reactor.can_wait:
             raise RuntimeError("code that runs inside kvxfer, such as a finalizer, cannot wait")
-        if seconds > _SHORT_WAIT_SECONDS:
-            reactor.poll_until(lambda: completion.is_set)
         return completion.wait(seconds)
 
     def _when_done(self, hook: Hook) -> bool:

@@ -59,9 +59,11 @@ std::vector<Counters> Channel::counters() {
 }
 
 std::shared_ptr<Job> Channel::start(u64 epoch, const std::vector<u32>& totals, u32 slot,
-                                    u64 generation, int layer, i64 priority) {
+                                    u64 generation, int layer, i64 priority,
+                                    decltype(Job::on_end) on_end) {
   const auto job = slicer_.make_job(totals, layer);
   job->channel = this, job->epoch = epoch, job->generation = generation, job->priority = priority;
+  job->on_end = std::move(on_end);
   Lock lock(pool_->mutex);
   if (!job->remaining || jobs_.count(epoch)) throw std::invalid_argument("an empty or known job");
   if (stopping_) return job;
@@ -78,10 +80,15 @@ std::shared_ptr<Job> Channel::start(u64 epoch, const std::vector<u32>& totals, u
   return job;
 }
 
-void Channel::append(Job& job, u32 overlap, const Segment* segments, u32 count) {
-  if (!count) return;
-  const Slicer::Addition added = slicer_.prepare(job, overlap, segments, count);
+void Channel::append(u64 epoch, u32 overlap, const Segment* segments, u32 count) {
   Lock lock(pool_->mutex);
+  const auto found = jobs_.find(epoch);
+  if (!count || found == jobs_.end()) return;
+  const std::shared_ptr<Job> held = found->second;
+  Job& job = *held;
+  lock.unlock();
+  const Slicer::Addition added = slicer_.prepare(job, overlap, segments, count);
+  lock.lock();
   Table& table = job.tables[overlap];
   table.known += count, table.packed = added.packed;
   if (!watch_ || !job.live) return;
@@ -104,19 +111,19 @@ void Channel::copy_inline(Job& job, Lock& lock) {
   }
 }
 
-bool Channel::cancel(u64 epoch) {
+std::shared_ptr<Job> Channel::cancel(u64 epoch) {
   Lock lock(pool_->mutex);
   const auto found = jobs_.find(epoch);
-  if (found == jobs_.end()) return false;
-  Job& job = *found->second;
-  job.cancelled = true;
-  if (!job.in_flight) return forget(job), true;
-  queue_.remove(job);
+  if (found == jobs_.end()) return nullptr;
+  const std::shared_ptr<Job> job = found->second;
+  job->cancelled = true;
+  if (!job->in_flight) return forget(*job), job;
+  queue_.remove(*job);
   for (const auto& path : paths_) {  // a frozen peer would never signal them
     if (path->running || path->wish.held) pool_->make_due(*path);
   }
   pool_->wake(lock);
-  return false;
+  return nullptr;
 }
 
 void Channel::forget(Job& job) {
@@ -211,10 +218,10 @@ void Channel::release(Job& job, Lock& lock) {
   job.wire_ns += now_ns() - job.active_since_ns;
   const bool revoked = job.slot && job.slot->generation.load() != job.generation;
   if (job.remaining && !job.cancelled && !revoked) return;
-  const EventKind kind = job.cancelled ? kStopped : revoked ? kRevoked : kMoved;
+  const bool moved = !job.cancelled && !revoked;
   forget(job);  // the slice keeps it alive
   lock.unlock();
-  pool_->events().post(kind, id_, job.epoch);
+  job.on_end(job, moved);
 }
 
 }  // namespace kvxfer

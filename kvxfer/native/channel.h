@@ -17,15 +17,15 @@ class Channel {
   ~Channel() { stop(); }
   Channel(const Channel&) = delete;
 
-  // For Python.
   void add(std::unique_ptr<Path> path);
   // `totals` has each overlap's number of segments; `layer` is an index into the layers, or -1 for
   // all.
   std::shared_ptr<Job> start(u64 epoch, const std::vector<u32>& totals, u32 slot, u64 generation,
-                             int layer, i64 priority);
-  void append(Job& job, u32 overlap, const Segment* segments, u32 count);
-  // True if the job has stopped, with no event to follow. Otherwise one follows, or was posted.
-  bool cancel(u64 epoch);
+                             int layer, i64 priority, decltype(Job::on_end) on_end);
+  // One thread at a time. The job may end on this one.
+  void append(u64 epoch, u32 overlap, const Segment* segments, u32 count);
+  // Returns the job if it has stopped, in place of its `on_end`. Otherwise that is called, or was.
+  std::shared_ptr<Job> cancel(u64 epoch);
   void stop();  // returns when nothing of it touches the pool
   // After `stop`: lets go of the paths' buffers. The calls above remain harmless.
   void free_paths();

@@ -7,9 +7,11 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <climits>
 #include <memory>
+#include <utility>
 
 #include "strided_copy.h"
 
@@ -29,6 +31,21 @@ inline void relax() {
 #elif defined(__aarch64__)
   asm volatile("yield");
 #endif
+}
+
+// Polls, and returns false if it gave up: after `limit_ns`, or as the core is wanted elsewhere.
+// A core that has gone to sleep takes 50 to 100 us to wake.
+template <typename Done>
+bool spin_until(i64 limit_ns, Done&& done) {
+  constexpr i64 kDisplacedNs = 100'000;
+  if (limit_ns <= 0) return done();
+  for (i64 last = now_ns(), deadline = last + limit_ns; !done();) {
+    sched_yield();
+    const i64 now = now_ns();
+    if (now > deadline || now - last > kDisplacedNs) return false;
+    last = now;
+  }
+  return true;
 }
 
 // Memory that Python has mapped. It stays mapped as long as anything shares `data`.

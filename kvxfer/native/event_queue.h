@@ -1,10 +1,9 @@
-// How native threads tell Python what has ended.
+// How native threads tell Python of their failures, and of the marks that a stream has passed.
 #pragma once
 
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -17,9 +16,7 @@
 namespace kvxfer {
 
 enum EventKind : int {
-  kMoved,     // a job moved all of its bytes
-  kStopped,   // a cancelled job touches the pool no more
-  kRevoked,   // the sender no longer held the source after our last read
+  kMoved,     // a job that Python has started, as a benchmark does, has ended
   kBroken,    // a path lost its peer
   kViolated,  // the peer broke the protocol
   kFailed,    // our own device or thread failed
@@ -47,12 +44,11 @@ class EventQueue {
   }
   ~EventQueue() { close(fd_); }
   int fd() const { return fd_; }
-  bool pending() const { return pending_.load(); }
 
   void post(EventKind kind, u64 channel, u64 epoch, std::string text = {}) {
     std::unique_lock lock(mutex_);
     events_.push_back({kind, channel, epoch, std::move(text)});
-    if (pending_.exchange(true)) return;
+    if (std::exchange(pending_, true)) return;
     lock.unlock();
     eventfd_write(fd_, 1);
   }
@@ -69,7 +65,7 @@ class EventQueue {
   const int fd_;
   std::mutex mutex_;
   std::vector<Event> events_;
-  std::atomic<bool> pending_{false};
+  bool pending_ = false;
 };
 
 }  // namespace kvxfer

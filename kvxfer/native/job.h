@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
@@ -49,6 +50,9 @@ struct Job : std::enable_shared_from_this<Job> {
   bool live = false;  // the channel has it
   u64 epoch = 0;
   i64 priority = 0;
+  // Called once it touches the pool no more, with no lock held. It has not `moved` if it was
+  // cancelled, or if the sender no longer held the source after the last read.
+  std::function<void(Job&, bool moved)> on_end;
   Slot* slot = nullptr;  // null where the peer's frames drive the job
   u64 generation = 0;
   u32 group = 0, publications = 0;  // the slot's, as the progress watch last saw them

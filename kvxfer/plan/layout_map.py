@@ -1,12 +1,14 @@
 """Once for a connection: which heads of which layers two pools share, and where they lie."""
 
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 from kvxfer.cache.memory import Placement, View
 from kvxfer.cache.spec import ITEM_BYTES, CacheSpec, Group, head_range
 from kvxfer.errors import TransferError
+from kvxfer.native import _core
+from kvxfer.util.limits import MAX_TOKENS
 
 _MUST_MATCH = (
     "state",
@@ -72,18 +74,16 @@ def check_convertible(src: CacheSpec, dst: CacheSpec, by_content: bool = False) 
             compare("block_size", a, b, f"{where} of an opaque layout")
 
 
-def sends_to(group: Group, src: CacheSpec, dst_size: int, dst_rank: int, transfer_id: str) -> bool:
-    """Whether the sender's rank is the one that gives a receiver's rank its heads of a group.
+def _turn(group: Group, src: CacheSpec, dst_size: int, dst_rank: int) -> _core.Turn | None:
+    """When the sender's rank gives a receiver's rank its heads of a group; None if it has none.
 
     Where several ranks hold the same head, they take turns by receiver and by transfer.
     """
     wanted = head_range(group.num_kv_heads, dst_size, dst_rank)
     if max(wanted.start, group.heads.start) >= min(wanted.stop, group.heads.stop):
-        return False
-    replicas = src.tp_size // group.num_kv_heads
-    return replicas <= 1 or (
-        (dst_rank + zlib.crc32(transfer_id.encode())) % replicas == src.tp_rank % replicas
-    )
+        return None
+    replicas = max(src.tp_size // group.num_kv_heads, 1)
+    return _core.Turn(replicas, (src.tp_rank - dst_rank) % replicas)
 
 
 def coverage(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) -> int:
@@ -121,8 +121,6 @@ class LayoutMap:
                 planes = self._planes(overlap, layer)
                 self.layers.append(Layer(layer, len(self.overlaps), places[layer], planes))
             self.overlaps.append(overlap)
-        replicated = any(src.spec.tp_size > overlap.src.num_kv_heads for overlap in self.overlaps)
-        self._always = None if replicated else list(range(len(self.overlaps)))
 
     @property
     def segment_bytes(self) -> int:
@@ -135,27 +133,25 @@ class LayoutMap:
             for overlap in self.overlaps
         )
 
-    def assigned(self, transfer_id: str) -> list[int]:
-        """The overlaps that this sender, and no other rank, gives this receiver in a transfer."""
-        if self._always is not None:
-            return self._always
+    @cached_property
+    def native(self) -> _core.Layout:
+        """What the handshake needs of it, which also plans each transfer."""
         src, dst = self.src.spec, self.dst.spec
-        return [
-            index
-            for index, overlap in enumerate(self.overlaps)
-            if sends_to(overlap.src, src, dst.tp_size, dst.tp_rank, transfer_id)
+        overlaps = []
+        for each in self.overlaps:
+            turn = _turn(each.src, src, dst.tp_size, dst.tp_rank)
+            assert turn is not None
+            groups, layers = (_native_group(each.src), _native_group(each.dst)), _mask(each.layers)
+            overlaps.append(_core.Overlap(*groups, each.coverage, layers, each.whole_blocks, turn))
+        debts = [
+            _core.Debt(rank, _mask(group.layers), turn)
+            for rank in range(dst.tp_size)
+            for group in src.held_groups
+            if (turn := _turn(group, src, dst.tp_size, rank))
         ]
-
-    def coverage_of(self, overlaps: Sequence[int]) -> int:
-        """The coverage mask of some overlaps. Raises if they are not distinct ones of this map."""
-        mask = 0
-        for index in overlaps:
-            if index >= len(self.overlaps) or mask & self.overlaps[index].coverage:
-                raise ValueError("an overlap is unknown, or listed twice")
-            mask |= self.overlaps[index].coverage
-        if not mask:
-            raise ValueError("no overlap is listed")
-        return mask
+        pools = _native_pool(self.src), _native_pool(self.dst)
+        numbers = [layer.number for layer in self.layers]
+        return _core.Layout(*pools, overlaps, numbers, debts, dst.tp_rank, self.by_content)
 
     def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
         planes: list[Plane] = []
@@ -175,6 +171,20 @@ class LayoutMap:
                     continue
             planes.append(Plane(src, dst, len(heads), items, item))
         return tuple(planes)
+
+
+def _native_group(group: Group) -> _core.Group:
+    window = min(group.window or 0, MAX_TOKENS)
+    return _core.Group(group.name, group.block_size, window, group.state, group.opaque)
+
+
+def _native_pool(pool: Placement) -> _core.Pool:
+    held = [*map(_native_group, pool.spec.held_groups)]
+    return _core.Pool(held, list(pool.group_names), pool.num_blocks)
+
+
+def _mask(numbers: Iterable[int]) -> int:
+    return sum(1 << number for number in numbers)
 
 
 def _shifted(view: View, nbytes: int) -> View:

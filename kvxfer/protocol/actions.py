@@ -1,12 +1,11 @@
-"""What the protocol asks its owner to do, in order. An answer comes back as a call of `Machine`."""
-
-from collections.abc import Callable
+"""What the machine asks its owner to do, in order. An answer comes back as a call of `Machine`."""
 
 from msgspec import Struct
 
 from kvxfer.errors import TransferError
+from kvxfer.native import _core
 from kvxfer.protocol import messages
-from kvxfer.protocol.state import ChannelState, PeerState, TransferState
+from kvxfer.protocol.state import ChannelState, PeerState
 
 
 class Action(Struct, gc=False):
@@ -16,50 +15,6 @@ class Action(Struct, gc=False):
 class Send(Action):
     peer: PeerState
     message: messages.Message
-
-
-class StartJob(Action):
-    """Let the channel's workers move an attempt's segments. Answer: `job_ended`."""
-
-    channel: ChannelState
-    epoch: int
-    totals: list[int]
-    """How many segments each overlap will have."""
-    slot: int
-    generation: int
-    layer: int
-    """The index of the only layer that moves, or -1."""
-    priority: int
-    """The receiver's, or the sender's if that is 0. A higher one moves first."""
-
-
-class AddSegments(Action):
-    channel: ChannelState
-    epoch: int
-    overlap: int
-    plan: Callable[[], bytes]
-    """Returns the segments. It runs after `StartJob`, so that a worker wakes meanwhile."""
-
-
-class StopJob(Action):
-    """Answer: `job_ended`, unless the channel closes first."""
-
-    channel: ChannelState
-    epoch: int
-
-
-class Subscribe(Action):
-    """Let a slot's progress ring a doorbell: our own workers', or those of a peer that pulls."""
-
-    channel: ChannelState
-    slot: int
-    own: bool
-
-
-class Revoke(Action):
-    """Change a slot's generation, so that no later read of the source counts."""
-
-    slot: int
 
 
 class BuildChannel(Action):
@@ -98,11 +53,14 @@ class Offered(Action):
     """Tell the caller of a send that it does not expect yet."""
 
     peer: PeerState
-    offer: messages.Offer
+    id: str
+    seconds: float
+    offer: _core.Offer
 
 
 class Complete(Action):
     """End the caller's transfer. Nothing can touch its blocks any more."""
 
-    state: TransferState
+    state: _core.TransferState
+    result: _core.Result
     error: TransferError | None

@@ -5,6 +5,7 @@ from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from kvxfer.errors import TransferError
+from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
 
 _WITH_GPU = ("cuda-ipc", "rdma", "shm", "tcp")  # there shm means staging, and two more copies
@@ -13,12 +14,8 @@ AS_ASKED = "as asked"
 OTHER_HOST = "the peer is on another host, or has another socket_dir"
 
 
-class Mode(Enum):
-    """Who moves the bytes through a channel."""
-
-    PULL = "the receiver reads the sender's pool and progress table by itself"
-    STREAM = "the sender sends frames, which the receiver writes into its pool"
-    WRITE = "the sender writes the receiver's pool, until it has drained or is fenced"
+Mode = _core.Mode
+"""Who moves the bytes through a channel. `native/protocol/state.h` explains each."""
 
 
 class Side(Enum):

@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from kvxfer.protocol.messages import AnyMessage, Id, Message, Ping, Unread
+from kvxfer.protocol.messages import AnyMessage, Message, Ping
 from kvxfer.util import checks
 
 # A caller's id or tag may be of a subclass, such as numpy's, which msgspec leaves to us.
@@ -36,10 +36,6 @@ class _Envelope(msgspec.Struct):
     n: int = 0
 
 
-class _Subject(_Envelope):
-    id: Id | None = None
-
-
 def decode(data: bytes) -> Message:
     """Return a peer's message, with the declared types and bounds, or raise ValueError."""
     try:
@@ -50,8 +46,5 @@ def decode(data: bytes) -> Message:
             if envelope.type in _KNOWN_TYPES:
                 raise
             return Ping(connection=envelope.link, n=envelope.n)
-        except MemoryError:  # block tables may be large, and their transfer alone is to fail
-            subject = msgspec.msgpack.decode(data, type=_Subject)
-            return Unread(subject.id, connection=subject.link, n=subject.n)
     except Exception as error:  # deep nesting is a RecursionError
         raise ValueError(str(error)) from None

@@ -3,7 +3,7 @@
 import heapq
 import math
 
-from kvxfer.protocol.state import TransferState
+from kvxfer.native import _core
 
 
 class Deadlines:
@@ -14,18 +14,18 @@ class Deadlines:
 
     def __init__(self) -> None:
         # Most transfers end before the next tick, and so never enter the heap.
-        self._new: dict[str, TransferState] = {}
-        self._alarms: dict[str, tuple[float, TransferState]] = {}
+        self._new: dict[str, _core.TransferState] = {}
+        self._alarms: dict[str, tuple[float, _core.TransferState]] = {}
         self._heap: list[tuple[float, str]] = []  # also has alarms that were removed or replaced
 
-    def set(self, state: TransferState, deadline: float) -> None:
+    def set(self, state: _core.TransferState, deadline: float) -> None:
         state.deadline, self._new[state.id] = deadline, state
 
     def remove(self, transfer_id: str) -> None:
         self._new.pop(transfer_id, None)
         self._alarms.pop(transfer_id, None)
 
-    def passed(self, now: float) -> list[TransferState]:
+    def passed(self, now: float) -> list[_core.TransferState]:
         """Each is returned again by every call, until its deadline moves or it is removed."""
         passed = []
         while self.next_alarm() <= now:

@@ -1,60 +1,67 @@
-"""What both endpoints decide around the handshake: admission, deadlines, failure and fencing."""
+"""What both endpoints decide around the handshake: admission, deadlines, failure and fencing.
+
+The handshake (`native/protocol/handshake.h`) goes on while Python does not run, so its notices come
+late, and a transfer that is live here may have ended there. It then ignores what it is told.
+"""
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic
+from typing import Any
 
 from msgspec import Struct
 
 from kvxfer.errors import TransferError
-from kvxfer.plan.layout_map import LayoutMap
-from kvxfer.protocol.actions import Action, CloseChannel, Complete, Disconnect, Send
+from kvxfer.native import _core
+from kvxfer.plan.layout_map import LayoutMap, coverage
+from kvxfer.protocol.actions import Action, CloseChannel, Complete, Disconnect, Offered, Send
 from kvxfer.protocol.deadlines import Deadlines
-from kvxfer.protocol.handshake import notices
-from kvxfer.protocol.handshake.base import Handshake, S
+from kvxfer.protocol.failures import handshake_error, too_many
 from kvxfer.protocol.messages import (
     Fail,
     Hangup,
     Hello,
     Message,
     Open,
-    Record,
     Renew,
-    Unread,
+    Stopped,
     Want,
     peer_error,
 )
-from kvxfer.protocol.peer import Peer, Profile, as_peer
-from kvxfer.protocol.state import Access, ChannelState, PeerState, Phase
+from kvxfer.protocol.peer import Peer, Profile
+from kvxfer.protocol.state import ChannelState, PeerState
 from kvxfer.util import limits
 
+NoticeKind = _core.NoticeKind
+Phase = _core.Phase
 DRAIN_SECONDS = 1.0
 """How long a failed transfer waits for access to end before it fences the channels."""
 
 
-class Admission(Struct, Generic[S], eq=False):
+class Admission(Struct, eq=False):
     """What the machine adds to a transfer's state."""
 
-    state: S
+    state: _core.TransferState
     called: bool = False
     """The caller has a handle on it. Until then, only a peer or a claim has named it."""
     error: TransferError | None = None
     retried: tuple[PeerState, ...] = ()
     """Each peer's part is offered again once."""
-    missing: dict[int, set[int]] | None = None
-    """At a sender, by decode rank: our layers that no receiver has asked for, once one has."""
 
 
-class Machine(ABC, Generic[S]):
-    """One endpoint's decisions. Call `set_time`, then any inputs, then `carry_out`."""
+class Machine(ABC):
+    """One endpoint's decisions. Call `set_time` and `carry_out`, any inputs, and `carry_out`."""
 
-    handshake: Handshake[S]
+    _TAKEN: str
+    """Says of an id that another peer has the part which one has named."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
-        self.peers: set[Peer] = set()
-        self.live: dict[str, Admission[S]] = {}
+        self._everything = coverage(profile.pool.spec, profile.pool.spec.held_layers)
+        self.handshake = _core.Handshake(profile.sending, self._everything)
+        self.peers: dict[int, Peer] = {}
+        """By the handshake's key: those that are connected, or being dialed."""
+        self.live: dict[str, Admission] = {}
         self.refusal: TransferError | None = None
         """Once set, no new transfer starts."""
         self.last_refused_peer = ""
@@ -63,22 +70,28 @@ class Machine(ABC, Generic[S]):
         """Hears of an id that a peer has asked for or offered unexpectedly, or that has ended."""
         self._now = 0.0
         self._deadlines = Deadlines()
-        self._uncalled: dict[str, Admission[S]] = {}  # of `live`
+        self._uncalled: dict[str, Admission] = {}  # of `live`
         self._actions: deque[Action] = deque()
+        self._notices: deque[_core.Notice] = deque()
+        self._refused: dict[
+            _core.TransferState, TransferError
+        ] = {}  # not admitted, and about to end
         self._ended: OrderedDict[str, TransferError | None] = OrderedDict()
 
     def set_time(self, now: float) -> None:
-        self._now = self.handshake.now = now
+        self._now = now
 
     def carry_out(self, handlers: Mapping[type, Callable[[Any], object]]) -> None:
         """Pass each action that is due to the handler of its class, which may give inputs."""
-        actions, waiting = self._actions, self.handshake.notices
-        while actions or waiting:
+        actions, notices = self._actions, self._notices
+        while actions or notices or self.handshake.has_notices:
             if actions:
                 action = actions.popleft()
                 handlers[type(action)](action)
+            elif notices:
+                self._heed(notices.popleft())
             else:
-                self._heed(waiting.popleft())
+                notices += self.handshake.take_notices()
 
     # From the caller.
 
@@ -90,7 +103,7 @@ class Machine(ABC, Generic[S]):
     def renew(self, transfer_id: str, seconds: float) -> None:
         if (admission := self.live.get(transfer_id)) and not admission.error:
             self._deadlines.set(admission.state, self._now + seconds)
-            for peer, part in admission.state.peers.items():
+            for peer, part in self._parts(admission):
                 if part.phase is not Phase.DONE:
                     self._send(peer, Renew(transfer_id, seconds))
 
@@ -103,7 +116,7 @@ class Machine(ABC, Generic[S]):
         """Fail an id, now or when it comes."""
         admission = self.live.get(transfer_id)
         for peer in tell:
-            if not admission or peer not in admission.state.peers:
+            if not admission or self._phase(admission, peer) is None:
                 self._refuse(peer, transfer_id, error)
         if admission:
             self.fail(transfer_id, error)
@@ -125,14 +138,14 @@ class Machine(ABC, Generic[S]):
         admission = self.live[transfer_id]
         if admission.error or not admission.called:
             return "stopping" if admission.error else "offered"
-        parts = admission.state.peers.values()
-        return "moving" if any(p.attempt and p.phase >= Phase.GRANTED for p in parts) else "waiting"
+        parts = self.handshake.view(admission.state).parts
+        return "moving" if any(p.offered and p.phase >= Phase.GRANTED for p in parts) else "waiting"
 
     # From the timer.
 
     def tick(self) -> float:
         """Act on the deadlines that have passed, and return a time no later than the next."""
-        for peer in self.peers:
+        for peer in self.peers.values():
             peer.tick(self._now)
         for state in self._deadlines.passed(self._now):
             admission = self.live[state.id]
@@ -142,16 +155,19 @@ class Machine(ABC, Generic[S]):
                 continue
             state.deadline = self._now + DRAIN_SECONDS
             why = "the data path was cut, as a failed transfer did not stop in time"
-            for part in state.peers.values():
-                if part.access is not Access.NONE and part.channel:
-                    as_peer(part.peer).close_channel(part.channel.number, why, fenced=True)
+            for peer, part in self._parts(admission):
+                if part.accessed and part.channel is not None:
+                    peer.close_channel(part.channel, why, fenced=True)
         return self._deadlines.next_alarm()
 
     # From connections and channels.
 
-    def new_peer(self, address: str) -> Peer:
-        """Return the peer for a connection that is not open yet. Add it to `peers` if we dial."""
-        return Peer(address, self.profile, self._actions)
+    def new_peer(self, address: str, *, dialed: bool) -> Peer:
+        """Return the peer for a connection that is not open yet."""
+        peer = Peer(address, self.profile, self.handshake, self._actions)
+        if dialed:
+            self.peers[peer.native.key] = peer
+        return peer
 
     def greet(self, peer: Peer, hello: Hello) -> None:
         """Raises TransferError if the connection must not open.
@@ -168,9 +184,10 @@ class Machine(ABC, Generic[S]):
 
     def connected(self, peer: Peer) -> None:
         """The peer has passed `greet`."""
-        dialed, peer.is_open = peer in self.peers, True
-        self.peers.add(peer)
-        self.handshake.peer_changed(peer)
+        dialed, peer.is_open = peer.native.key in self.peers, True
+        self.peers[peer.native.key] = peer
+        if peer.layout:
+            self.handshake.connect(peer.native, peer.layout.native)
         if not peer.refusal:
             return
         self.last_refused_peer = f" (last refused: {peer.address}, {peer.refusal})"
@@ -180,21 +197,14 @@ class Machine(ABC, Generic[S]):
             self._actions.append(Disconnect(peer, peer.refusal))
 
     def received(self, peer: Peer, message: Message) -> None:
-        """Raises ValueError for a message that breaks the protocol. Any exception ends the link."""
+        """Take a message that the handshake has left. Any exception ends the connection."""
         if peer.refusal:
             if isinstance(message, Want | Fail):
                 self._on_misfit(peer, message, peer.refusal)
-        elif isinstance(message, Record):
-            try:
-                self.handshake.record(peer, message)
-            except MemoryError as error:
-                self.reject(message.id, own_error(error), [peer])
-        elif isinstance(message, Unread):
-            if message.id is None:
-                raise MemoryError
-            self.reject(message.id, own_error(MemoryError()), [peer])
         elif isinstance(message, Renew):
-            if (state := peer.transfers.get(message.id)) and not state.aborted:
+            admission = self.live.get(message.id)
+            if admission and not admission.error and self._phase(admission, peer) is not None:
+                state = admission.state
                 state.deadline = max(state.deadline, self._now + message.seconds)
         elif isinstance(message, Fail):
             self._on_fail(peer, message)
@@ -202,22 +212,19 @@ class Machine(ABC, Generic[S]):
             peer.on_hangup(message)
         elif isinstance(message, Open) and not self.profile.sending:
             peer.on_open(message)
-        else:
-            self._received_other(peer, message)
 
     def disconnected(self, peer: Peer, error: TransferError) -> None:
         peer.is_open = False
-        self.peers.discard(peer)
-        for transfer_id, state in list(peer.transfers.items()):
-            done = state.peers[peer].phase is Phase.DONE
-            if not done and (not peer.layout or peer.layout.assigned(transfer_id)):
-                self.fail(transfer_id, error, peer)
+        self.peers.pop(peer.native.key, None)
+        for state in self.handshake.transfers_of(peer.native):
+            done = self.handshake.phase(state, peer.native) is Phase.DONE
+            if not done and (not peer.layout or peer.layout.native.assigned(state.id)):
+                self.fail(state.id, error, peer)
         for number in list(peer.channels):
             peer.close_channel(number, error.message, fenced=True, tell=False)
 
     def channel_built(self, peer: Peer, channel: ChannelState) -> None:
         peer.built(channel, self._now)
-        self.handshake.peer_changed(peer)
 
     def channel_not_built(self, peer: Peer, number: int, error: TransferError) -> None:
         fatal = peer.not_built(number, error)
@@ -229,20 +236,20 @@ class Machine(ABC, Generic[S]):
     def channel_closed(self, closed: CloseChannel) -> None:
         """Neither side reaches our pool through the channel any more."""
         peer = closed.peer
-        for state in self.handshake.channel_closed(peer, closed.channel):
+        for state in self.handshake.channel_closed(peer.native, closed.channel.native):
             admission = self.live[state.id]
             if closed.fenced or peer in admission.retried:
                 self.fail(state.id, TransferError("link_lost", closed.why))
             else:
                 admission.retried += (peer,)
-                self.handshake.add_peer(state, peer)
+                self.handshake.add_peer(state, peer.native)
 
     # For the two directions.
 
     def _begin(
-        self, transfer_id: str, timeout: float, peers: Sequence[Peer], error: TransferError | None
-    ) -> S | None:
-        """Admit a caller's transfer. Returns None if it has failed at once."""
+        self, transfer_id: str, timeout: float, error: TransferError | None
+    ) -> tuple[_core.TransferState, TransferError | None]:
+        """Admit a caller's transfer. Also returns the error with which it must fail at once."""
         earlier = self._ended.pop(transfer_id, None)
         error = error or earlier
         self._uncalled.pop(transfer_id, None)
@@ -251,31 +258,22 @@ class Machine(ABC, Generic[S]):
             self.live[transfer_id] = admission = Admission(self.handshake.open(transfer_id))
         admission.called = True
         self._deadlines.set(admission.state, self._now + timeout)
-        for peer in peers:
-            self.handshake.join(admission.state, peer)
-        if error:
-            self.fail(transfer_id, error)
-        return None if error else admission.state
+        return admission.state, error
 
-    def _heard_of(self, peer: PeerState, transfer_id: str, seconds: float) -> Admission[S] | None:
-        """Admit an id that a peer names, or tell the peer why not."""
-        self._tell_news(transfer_id)
-        admission, error = self.live.get(transfer_id), None
-        if transfer_id in self._ended:
-            used = TransferError("duplicate", f"the id {transfer_id!r} was used")
-            error = self._ended[transfer_id] or used
-        if error := error or (admission.error if admission else self._no_room()):
-            self._refuse(peer, transfer_id, error)
-            return None
-        # The peer reports its own expiry; this bounds the wait should it not.
-        return admission or self._admit(transfer_id, seconds + DRAIN_SECONDS)
-
-    def _admit(self, transfer_id: str, seconds: float) -> Admission[S]:
+    def _admit(self, state: _core.TransferState, seconds: float) -> Admission:
         """Admit an id that the caller has no handle on."""
-        admission = Admission(self.handshake.open(transfer_id))
-        self.live[transfer_id] = self._uncalled[transfer_id] = admission
-        self._deadlines.set(admission.state, self._now + seconds)
+        self.live[state.id] = self._uncalled[state.id] = admission = Admission(state)
+        self._deadlines.set(state, self._now + seconds)
         return admission
+
+    def _phase(self, admission: Admission, peer: Peer) -> Phase | None:
+        """None if the peer has no part in the transfer."""
+        return self.handshake.phase(admission.state, peer.native)
+
+    def _parts(self, admission: Admission) -> list[tuple[Peer, _core.PartView]]:
+        """Without those of the peers that are gone."""
+        parts = self.handshake.view(admission.state).parts
+        return [(self.peers[part.peer], part) for part in parts if part.peer in self.peers]
 
     def _tell_news(self, transfer_id: str) -> None:
         if self.on_news:
@@ -290,24 +288,26 @@ class Machine(ABC, Generic[S]):
     def _refuse(self, peer: PeerState, transfer_id: str, error: TransferError) -> None:
         self._send(peer, Fail(transfer_id, error.reason, error.message))
 
-    def _failed(
-        self, admission: Admission[S], error: TransferError, origin: PeerState | None
-    ) -> None:
+    def _failed(self, admission: Admission, error: TransferError, origin: PeerState | None) -> None:
         state = admission.state
         admission.error = error
         self._deadlines.set(state, self._now + DRAIN_SECONDS)
-        for peer, part in state.peers.items():
+        for peer, part in self._parts(admission):
             if part.phase is not Phase.DONE and peer is not origin:
                 self._refuse(peer, state.id, error)
 
     def _last_words(self, peer: Peer, error: TransferError) -> list[Action]:
         """Name the ids that fail with a connection. The peer may not know that they were ours."""
-        return [Send(peer, Fail(id, error.reason, error.message)) for id in peer.transfers]
+        states = self.handshake.transfers_of(peer.native)
+        return [Send(peer, Fail(state.id, error.reason, error.message)) for state in states]
 
     def _on_misfit(self, peer: Peer, message: Want | Fail, error: TransferError) -> None:
         """A peer whose spec differs names an id. That fails, unless other peers serve all of it."""
         admission, tell = self.live.get(message.id), [peer] if isinstance(message, Want) else []
-        if not admission or peer in admission.state.peers or not self._has_all_peers(admission):
+        outside = admission and self._phase(admission, peer) is None
+        if not (
+            admission and outside and self._has_all_peers(self.handshake.view(admission.state))
+        ):
             self.reject(message.id, error, tell)
         elif tell:
             self._refuse(peer, message.id, error)
@@ -315,30 +315,70 @@ class Machine(ABC, Generic[S]):
     def _on_fail(self, peer: Peer, message: Fail) -> None:
         transfer_id, error = message.id, peer_error(message, peer.address)
         admission = self.live.get(transfer_id)
-        part = admission and admission.state.peers.get(peer)
-        assert peer.layout is not None
-        if (part and part.phase is Phase.DONE) or not peer.layout.assigned(transfer_id):
+        layout = peer.layout
+        assert layout is not None
+        if not layout.native.assigned(transfer_id):
             return
         if not admission:
-            self.reject(transfer_id, error)
-        elif part or self._still_needs(admission, peer.layout):
+            return self.reject(transfer_id, error)
+        view = self.handshake.view(admission.state)
+        part = next((part for part in view.parts if part.peer == peer.native.key), None)
+        if part.phase is not Phase.DONE if part else self._still_needs(transfer_id, view, layout):
             self.fail(transfer_id, error, peer)
 
-    def _heed(self, notice: notices.Notice) -> None:
-        if not isinstance(notice, (notices.Ended, notices.Failed)):
-            return self._heed_other(notice)
-        state = notice.state
-        if not (admission := self.live.get(state.id)) or admission.state is not state:
-            return  # of an offer that was not admitted
-        if isinstance(notice, notices.Failed):
-            return self._failed(admission, notice.error, None)
-        del self.live[state.id]
-        self._deadlines.remove(state.id)
-        self._remember(state.id, admission.error)
+    def _heed(self, notice: _core.Notice) -> None:
+        kind, state = notice.kind, notice.state
+        admission = self.live.get(transfer_id := state.id)
+        if admission and admission.state is not state:
+            admission = None
+        if kind is NoticeKind.ENDED:
+            return self._on_end(transfer_id, state, admission)
+        peer = self.peers.get(notice.peer)
+        if kind is NoticeKind.FAILED and admission:
+            self._failed(admission, handshake_error(transfer_id, notice.failure), None)
+        elif kind is NoticeKind.NAMED:
+            self._on_named(notice, admission, peer)
+        elif peer and kind is NoticeKind.UNMATCHED:
+            taken = TransferError("duplicate", self._TAKEN.format(transfer_id))
+            error = self._refused.get(state) or self.failure(transfer_id) or taken
+            self._refuse(peer, transfer_id, error)
+        elif peer and kind is NoticeKind.NEEDS_CHANNEL and not peer.current:
+            peer.propose_channel()
+        elif peer and kind is NoticeKind.DRAINED:
+            self._send(peer, Stopped(transfer_id, notice.epoch))
+
+    def _on_named(
+        self, notice: _core.Notice, admission: Admission | None, peer: Peer | None
+    ) -> None:
+        """Admit an id that a peer has named, or tell the peer why not."""
+        state, transfer_id = notice.state, notice.state.id
+        self._tell_news(transfer_id)
+        if not admission:
+            error = self._refused.get(state) or self.failure(transfer_id)
+            if not error and (transfer_id in self.live or transfer_id in self._ended):
+                error = TransferError("duplicate", f"the id {transfer_id!r} was used")
+            if error := error or self._no_room():
+                self._refused[state] = error
+                self.handshake.abort(state)
+                return self._refuse(peer, transfer_id, error) if peer else None
+            # The peer reports its own expiry; this bounds the wait should it not.
+            admission = self._admit(state, notice.seconds + DRAIN_SECONDS)
+        if peer and notice.offer and not (admission.called or admission.error):
+            self._actions.append(Offered(peer, transfer_id, notice.seconds, notice.offer))
+
+    def _on_end(
+        self, transfer_id: str, state: _core.TransferState, admission: Admission | None
+    ) -> None:
+        if not admission:
+            self._refused.pop(state, None)
+            return
+        del self.live[transfer_id]
+        self._deadlines.remove(transfer_id)
+        self._remember(transfer_id, admission.error)
         if admission.called:
-            self._actions.append(Complete(state, admission.error))
+            self._actions.append(Complete(state, state.result, admission.error))
         else:
-            del self._uncalled[state.id]
+            del self._uncalled[transfer_id]
 
     def _remember(self, transfer_id: str, error: TransferError | None) -> None:
         self._ended[transfer_id] = error
@@ -347,31 +387,11 @@ class Machine(ABC, Generic[S]):
             self._ended.popitem(last=False)
 
     @abstractmethod
-    def _received_other(self, peer: Peer, message: Message) -> None: ...
+    def _has_all_peers(self, view: _core.TransferView) -> bool: ...
 
     @abstractmethod
-    def _heed_other(self, notice: notices.Notice) -> None: ...
-
-    @abstractmethod
-    def _has_all_peers(self, admission: Admission[S]) -> bool: ...
-
-    @abstractmethod
-    def _still_needs(self, admission: Admission[S], layout: LayoutMap) -> bool:
+    def _still_needs(self, transfer_id: str, view: _core.TransferView, layout: LayoutMap) -> bool:
         """Whether a peer that has no part yet is one that the transfer cannot do without."""
 
     @abstractmethod
-    def _waiting_for(self, admission: Admission[S]) -> str: ...
-
-
-def own_error(cause: Exception) -> TransferError:
-    """What a transfer or a connection ends with when this endpoint is at fault, and not a peer."""
-    what = "ran out of memory" if isinstance(cause, MemoryError) else f"failed with {cause!r:.300}"
-    return TransferError("internal", f"the endpoint {what} while it served a transfer")
-
-
-def too_many(in_flight: int) -> TransferError | None:
-    if in_flight < limits.MAX_TRANSFERS:
-        return None
-    return TransferError(
-        "limit", f"an endpoint has at most {limits.MAX_TRANSFERS} transfers at once"
-    )
+    def _waiting_for(self, admission: Admission) -> str: ...

@@ -66,12 +66,6 @@ class Ping(Message):
     """A heartbeat. A message whose type this release does not know is read as one."""
 
 
-class Unread(Message):
-    """Never sent. It stands for a message that we had too little memory to decode."""
-
-    id: Id | None = None
-
-
 class Bye(Message):
     reason: str
     message: str
@@ -114,7 +108,7 @@ class Hangup(Message):
     message: str
 
 
-# The five records of a transfer's success.
+# The records of a transfer's success, which `native/protocol/records.cc` reads and writes.
 
 
 class Offer(Message):
@@ -172,12 +166,12 @@ class Ack(Message):
     wire: Seconds
 
 
-# About the rest of its course.
-
-
 class Want(Message):
     id: Id
     seconds: Seconds
+
+
+# About the rest of its course.
 
 
 class Renew(Message):
@@ -196,21 +190,9 @@ class Stopped(Message):
     epoch: Count = field(name="ticket")
 
 
-Record = Offer | Grant | Extend | Confirm | Ack
+Record = Want | Offer | Grant | Extend | Confirm | Ack
 AnyMessage = (
-    Hello
-    | Ping
-    | Bye
-    | Call
-    | Reply
-    | Open
-    | Step
-    | Hangup
-    | Record
-    | Want
-    | Renew
-    | Fail
-    | Stopped
+    Hello | Ping | Bye | Call | Reply | Open | Step | Hangup | Record | Renew | Fail | Stopped
 )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvxfer.cache.memory import Placement
 from kvxfer.errors import TransferError, printable
+from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol.actions import (
     Action,
@@ -43,21 +44,26 @@ class Profile(NamedTuple):
 class Peer(PeerState):
     """The sender starts each channel, and replaces one that is broken or could be better."""
 
-    def __init__(self, address: str, ours: Profile, actions: deque[Action]) -> None:
-        super().__init__(address)
+    def __init__(
+        self, address: str, ours: Profile, handshake: _core.Handshake, actions: deque[Action]
+    ) -> None:
+        super().__init__(address, handshake.new_peer(address))
         self.is_open = False
         self.refusal: TransferError | None = None
         """Why nothing can move between the two, though their connection is open."""
         self.checksum = ours.checksum
         self.needed_until = 0.0
         """Dialing goes on until then, even with no transfer left to wait for it."""
-        self._ours = ours
+        self._ours, self._handshake = ours, handshake
         self._act = actions.append
         self._last_number = 0
         self._building: dict[int, bool] = {}  # by number: whether it has broken meanwhile
-        self._replaced: dict[int, list[str]] = {}  # by number: the ids that may still use it
         self._best: tuple[int, int] | None = None
         self._reprobe_at, self._reprobe_gap = 0.0, _FIRST_REPROBE_SECONDS
+
+    @property
+    def has_transfers(self) -> bool:
+        return self._handshake.in_use(self.native)
 
     def greet(self, hello: Hello) -> None:
         """Raises TransferError if the connection must not open."""
@@ -99,8 +105,7 @@ class Peer(PeerState):
             self._building[number] = True
         if not (channel := self.channels.pop(number, None)):
             return
-        channel.is_open = False
-        self._replaced.pop(number, None)
+        self._handshake.close_channel(self.native, channel.native)
         if self.current is channel:
             self.current = None
         if tell:
@@ -121,11 +126,12 @@ class Peer(PeerState):
             self._reprobe_at = now + _FIRST_REPROBE_SECONDS
             if self._ours.sending:
                 self.current = channel
+            self._handshake.add_channel(self.native, channel.native, self._ours.sending)
 
     def not_built(self, number: int, error: TransferError) -> TransferError | None:
         """Returns the error that ends the connection, if no other channel is left."""
         del self._building[number]
-        awaited = self.transfers or not self._ours.sending
+        awaited = self.has_transfers or not self._ours.sending
         if isinstance(error, NoTransport) and error.retryable and awaited and not self.current:
             self.setback = f" ({error.message})"
             if self._ours.sending:  # both sides have given this one up, and the sender starts each
@@ -141,13 +147,13 @@ class Peer(PeerState):
         return error
 
     def tick(self, now: float) -> None:
-        if not self.is_open and not self.transfers and now > self.needed_until:
+        if not self.is_open and not self.has_transfers and now > self.needed_until:
             error = TransferError("expired", f"nobody answered at {self.address}{self.setback}")
             self._act(Disconnect(self, error))
         if not ((current := self.current) and self._best):
             return
         for old in list(self.channels.values()):
-            if old is not current and self._has_drained(old):
+            if old is not current and not self._in_use(old):
                 self.close_channel(old.number, "it was replaced")
         if (current.degraded or current.merit < self._best) and now > self._reprobe_at:
             self._reprobe_at = now + self._reprobe_gap
@@ -160,23 +166,7 @@ class Peer(PeerState):
         self._act(BuildChannel(self, number))
 
     def _in_use(self, channel: ChannelState) -> bool:
-        return any(state.peers[self].channel is channel for state in self.transfers.values())
-
-    def _has_drained(self, replaced: ChannelState) -> bool:
-        """No offer is made on it any more, so an id that has left it is not looked at again."""
-        if (ids := self._replaced.get(replaced.number)) is None:
-            ids = self._replaced[replaced.number] = list(self.transfers)
-        while ids:
-            if (state := self.transfers.get(ids[-1])) and state.peers[self].channel is replaced:
-                return False
-            ids.pop()
-        return True
-
-
-def as_peer(state: PeerState) -> Peer:
-    """The handshake knows less of a peer than the machine does."""
-    assert isinstance(state, Peer)
-    return state
+        return self._handshake.in_use(self.native, channel.native)
 
 
 def read_pool(hello: Hello) -> Placement:

@@ -1,11 +1,16 @@
-"""What an endpoint in this process asks of its workers."""
+"""What an endpoint in this process has asked of its workers."""
 
-from kvxfer.protocol.actions import StartJob
+from kvxfer.protocol.actions import Complete
 
 
 def started_jobs(endpoint):
-    """Return a list that gets each `StartJob` from now on."""
-    handlers, jobs = endpoint._driver.handlers, []
-    start = handlers[StartJob]
-    handlers[StartJob] = lambda job: (jobs.append(job), start(job))
-    return jobs
+    """Return a list that gets the parts of each transfer that ends from now on."""
+    handlers, parts = endpoint._driver.handlers, []
+    complete = handlers[Complete]
+
+    def note(action):
+        parts.extend(endpoint._handshake.view(action.state).parts)
+        complete(action)
+
+    handlers[Complete] = note
+    return parts

@@ -11,7 +11,6 @@ from kvxfer import CacheGroup, CacheSpec, KVCache, Network, TransferError
 from kvxfer.cache.memory import dense_placement
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap, coverage
-from kvxfer.plan.segments import count_segments, moved_tokens, plan
 from kvxfer.plan.tables import read_tables
 from kvxfer.protocol.choice import Mode
 from kvxfer.transport.base import Builder, Resources
@@ -31,8 +30,10 @@ def progress():
 def carry_out(progress, layout, overlaps, case, source, target):
     """Move a peer's part chunk by chunk, publishing every layer at once. Returns its bytes."""
     (src, src_rank), (dst, dst_rank), count = source, target, case.num_tokens
-    tokens = {i: moved_tokens(layout.overlaps[i].dst, count, case.skip) for i in overlaps}
-    totals = [count_segments(s, tokens.get(i, range(0))) for i, s in enumerate(layout.overlaps)]
+    totals = [
+        layout.native.count_segments(i, count, case.skip) if i in overlaps else 0
+        for i in range(len(layout.overlaps))
+    ]
     if not any(totals):
         return 0
     events = _core.EventQueue()
@@ -45,14 +46,13 @@ def carry_out(progress, layout, overlaps, case, source, target):
     publisher = _core.Publisher(progress.native, range(4), _core.StreamWatcher(None, events))
     slot = publisher.open(0, 0)
     progress.native.subscribe(0, workers.doorbell)
-    job = native.start(1, totals, 0, slot.generation, -1)
+    job = native.start(1, totals, 0, slot.generation)
     theirs = read_tables(layout.dst, dst_rank.blocks, count, case.skip, count)
     for upto in case.chunks:
         ours = read_tables(layout.src, src_rank.blocks, count, 0, upto)
         for i in overlaps:
-            overlap = layout.overlaps[i]
-            tables = ours[overlap.src.name], theirs[overlap.dst.name]
-            native.append(job, i, plan(overlap, tokens[i], *tables, slot.upto, upto))
+            segments = layout.native.plan(i, ours, theirs, count, case.skip, slot.upto, upto)
+            native.append(1, i, segments)
         slot.upto = upto
         for layer in range(4):
             publisher.publish(layer, [slot], 0)
@@ -79,7 +79,7 @@ def test_every_wanted_byte_arrives_once_and_no_other_changes(progress, batch):
             filled = moved = 0
             for source in sources:
                 layout = LayoutMap(source[0].placement, memory.placement)
-                overlaps = layout.assigned(f"request-{seed}")
+                overlaps = layout.native.assigned(f"request-{seed}")
                 for index in overlaps:
                     assert not filled & layout.overlaps[index].coverage, f"seed {seed}: two writers"
                     filled |= layout.overlaps[index].coverage
@@ -105,7 +105,7 @@ def test_replicas_take_turns():
     layouts = [[map_between(rank(4, p), rank(2, d)) for p in range(4)] for d in range(2)]
     load = [0] * 4
     for request in range(200):
-        chosen = [[p for p in range(4) if row[p].assigned(f"r{request}")] for row in layouts]
+        chosen = [[p for p in range(4) if row[p].native.assigned(f"r{request}")] for row in layouts]
         assert len(chosen[0]) == len(chosen[1]) == 1 and chosen[0] != chosen[1]
         for (sender,) in chosen:
             load[sender] += 1
@@ -122,11 +122,11 @@ def test_k_and_v_side_by_side_move_as_one_row():
 
 def test_a_long_plan_is_a_few_arrays_and_keeps_large_block_numbers():
     spec, count = CacheSpec(80, 8, 128, 16, "bfloat16"), 200_000
-    (overlap,) = map_between(spec, spec, 300_000).overlaps
+    layout = map_between(spec, spec, 300_000).native
     table = np.arange(262_145, 262_145 - count, -1, dtype=np.int32)
     gc.collect()
     before = len(gc.get_objects())
-    segments = plan(overlap, range(16 * count), table, table[::-1].copy(), 0, 16 * count)
+    segments = layout.plan(0, {"": table}, {"": table[::-1].copy()}, 16 * count)
     assert len(gc.get_objects()) - before < 20
     src_blocks, _, dst_blocks, _, rows, *_ = np.frombuffer(segments, np.int32).reshape(-1, 7).T
     assert (src_blocks == table).all() and (rows == 16).all() and dst_blocks[-1] == 262_145

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from kvxfer.native import _core
 from kvxfer.protocol.choice import Mode
 from kvxfer.protocol.state import ChannelState
 
@@ -32,10 +33,6 @@ class Job:
     in_flight: int = 0
     cancelled: bool = False
     nbytes: int = 0
-    wire_seconds: float = 0.0
-
-    def checksums(self):
-        return self.sums
 
 
 class Transport(NamedTuple):
@@ -54,7 +51,7 @@ class Channel:
         self.connection, self.number = connection, number
         self.node, self.layout = connection.node, connection.peer.layout
         self.checksum = connection.peer.checksum
-        self.far = self.transport = self.state = None
+        self.far = self.transport = self.native = None
         self.pulled = self.remote_writes = self.stopped = self.broken = False
         self._jobs = {}
         self._work = deque()  # the next steps of slices in flight
@@ -71,8 +68,8 @@ class Channel:
 
     def open(self):
         name, mode, merit, degraded = self.transport
-        self.state = ChannelState(self.number, mode, name, self.checksum, merit, degraded, 1 << 20)
-        return self.state
+        self.native = _core.ChannelState(self.number, mode, name, self.checksum, 1 << 20)
+        return ChannelState(self.number, name, merit, degraded, self.native)
 
     def start(self, epoch, totals, slot, generation):
         assert not self.stopped and epoch not in self._jobs and all(totals)
@@ -194,11 +191,11 @@ class Channel:
             return
         del self._jobs[job.epoch]
         moved = not (job.cancelled or revoked)
-        self.node.events.append(partial(self._job_ended, job, moved))
+        self._work.append(partial(self._job_ended, job, moved))
 
     def _job_ended(self, job, moved):
-        with self.node.driver() as machine:
-            machine.handshake.job_ended(self.state, job.epoch, job, moved)
+        sums = job.sums if self.checksum else []
+        self.node.handshake.give("job_ended", self.native, job.epoch, moved, job.nbytes, sums)
 
     def _places(self, job, part, block, row):
         layer, segment = self.layout.layers[part[0]].number, job.segments[part[1]]

@@ -1,23 +1,28 @@
-"""A model of a connection, under the real `Peer`. Messages are encoded, and arrive in order."""
+"""A model of a connection, under the real `Peer`. Messages are encoded, and arrive in order.
+
+As in a real link, those that the handshake does not take wait for Python, and hold up the rest.
+"""
 
 from collections import deque
 from functools import partial
 
 from kvxfer.errors import TransferError
 from kvxfer.protocol import codec
-from kvxfer.protocol.messages import Hello, Step
+from kvxfer.protocol.messages import Hello, Renew, Step
 from tests.protocol.channels import Channel
 
 
 class Connection:
-    def __init__(self, node, address):
-        self.node, self.peer = node, node.machine.new_peer(address)
+    def __init__(self, node, address, dialed=True):
+        self.node, self.peer = node, node.machine.new_peer(address, dialed=dialed)
+        self.key = self.peer.native.key
         self.far = None
         self.ended = self.severed = False
         self.channels = {}
         """By number, with those that are not built yet, or are closed."""
         self._backlog = []
-        self._inbox, self._chores = deque(), deque()
+        self._inbox, self._mail, self._chores = deque(), deque(), deque()
+        self._waiting = False
         node.connections[self.peer] = self
 
     # The machine's actions.
@@ -26,7 +31,7 @@ class Connection:
         if not self.peer.layout:
             self._backlog.append(message)
         else:
-            self._put(message)
+            self.put(codec.encode(message))
 
     def build(self, number):
         """The receiver learns what the network allows, and its one step tells the sender."""
@@ -45,13 +50,13 @@ class Connection:
     def close(self, error):
         self.sever(survivors=1000)
         self._inbox.clear()
+        self._mail.clear()
         self._lose(error)
 
     # What happens to it.
 
     def dial(self, timeout):
         self.peer.needed_until = self.node.clock() + timeout
-        self.node.machine.peers.add(self.peer)
         self._chores.append(self._connect)
         return self
 
@@ -59,42 +64,54 @@ class Connection:
         """The connection drops. Each side reads `survivors` more messages, and then hears of it."""
         for side in (self, self.far) if self.far and not self.severed else ():
             side.severed = True
-            while len(side._inbox) > max(survivors, not side.peer.layout):
+            while len(side._inbox) > max(survivors, not (side.peer.layout or side._mail)):
                 side._inbox.pop()
-            side._inbox.append(partial(side._lose, TransferError("peer_lost", "it dropped")))
+            side._inbox.append(None)
 
     def channel_broke(self, number):
         with self.node.driver():
             self.peer.close_channel(number, "the data path broke")
 
     def steps(self):
-        for queue in self._inbox, self._chores:
+        for queue in self._mail, self._chores:
             if queue:
                 yield lambda queue=queue: queue.popleft()()
 
-    def _put(self, message):
+    def native_steps(self):
+        if self._inbox and not (self._waiting or self.ended):
+            yield self._read
+
+    def put(self, data):
         if not (self.ended or self.severed):
-            self.far._inbox.append(partial(self.far._receive, codec.encode(message)))
+            self.far._inbox.append(data)
+
+    def _read(self):
+        if (data := self._inbox.popleft()) is None:
+            self._mail.append(partial(self._lose, TransferError("peer_lost", "it dropped")))
+        elif not self.node.handshake.give("receive", self.peer.native, data):
+            message = codec.decode(data)
+            self._waiting = not isinstance(message, Renew)
+            self._mail.append(partial(self._receive, message))
 
     def _connect(self):
         if not self.ended:
-            self.far = far = Connection(self.node.world.nodes[self.peer.address], self.node.address)
+            listener = self.node.world.nodes[self.peer.address]
+            self.far = far = Connection(listener, self.node.address, dialed=False)
             far.far = self
-            far._put(far.node.hello)
-            far._receive(codec.encode(self.node.hello))
+            far.put(codec.encode(far.node.hello))
+            far._receive(codec.decode(codec.encode(self.node.hello)))
 
     def _lose(self, error):
         if self.ended:
             return
         self.ended = True
         for channel in self.channels.values():
-            if not channel.state:
+            if not channel.native:
                 channel.stop()
         with self.node.driver() as machine:
             machine.disconnected(self.peer, error)
 
-    def _receive(self, data):
-        message = codec.decode(data)
+    def _receive(self, message):
         with self.node.driver() as machine:
             if isinstance(message, Hello):
                 machine.greet(self.peer, message)
@@ -105,6 +122,7 @@ class Connection:
                 self._chores.append(partial(self._built, self.channels[message.channel]))
             else:
                 machine.received(self.peer, message)
+        self._waiting &= isinstance(message, Renew)
 
     def _built(self, channel):
         if self.ended:

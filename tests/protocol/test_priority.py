@@ -5,7 +5,8 @@ from random import Random
 import msgpack
 import pytest
 
-from kvxfer.protocol import actions, codec, messages
+from kvxfer.native import _core
+from kvxfer.protocol import codec, messages
 from kvxfer.protocol.choice import Mode
 from tests.protocol.world import Node, Request, World
 
@@ -19,14 +20,14 @@ from tests.protocol.world import Node, Request, World
 def test_both_sides_jobs_get_the_effective_priority(
     monkeypatch, mode, checksum, sent, expected, effective
 ):
-    carry_out, started = Node._carry_out, {}
+    carry_out, started = Node.run_natively, {}
 
     def note(node, action):
-        if isinstance(action, actions.StartJob):
+        if isinstance(action, _core.StartJob):
             started[node.address] = action.priority
         carry_out(node, action)
 
-    monkeypatch.setattr(Node, "_carry_out", note)
+    monkeypatch.setattr(Node, "run_natively", note)
     world = World(mode, checksum, (1, 1), [0])
     request = Request("a", 4, send_priority=sent, expect_priority=expected)
     for node in world.nodes.values():

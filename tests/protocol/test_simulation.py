@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from kvxfer.errors import TransferError, rejection
 from kvxfer.protocol.choice import Mode
-from kvxfer.protocol.state import Access, PeerTransfer
+from tests.protocol.channels import Channel
 from tests.protocol.world import (
     LONGEST_TIMEOUT,
     MOST_TOKENS,
@@ -98,7 +98,7 @@ class Endpoints(RuleBasedStateMachine):
 
     @rule(which=ANY, survivors=st.integers(0, 3))
     def break_a_data_path(self, which, survivors):
-        if channels := [c for c in self._node(which).channels() if c.state and c.state.is_open]:
+        if channels := [c for c in self._node(which).channels() if c.native and c.native.is_open]:
             self.random.choice(channels).snap(survivors)
         self._run()
 
@@ -120,8 +120,8 @@ class Endpoints(RuleBasedStateMachine):
         for node in world.nodes.values():
             assert all(call.outcome for call in node.calls.values()), "a transfer never ended"
             machine, peers = node.machine, node.connections
-            assert not (machine.live or machine.handshake.transfers or machine.handshake._jobs)
-            assert not any(peer.transfers for peer in peers)
+            assert not (machine.live or len(node.handshake.real) or machine._refused)
+            assert not any(peer.has_transfers for peer in peers)
             assert all(len(peer.channels) <= 1 for peer in peers), "a replaced channel stayed open"
         for decode_dials in False, True:  # whatever happened, the next ones succeed unaided
             request = Request(next(self.ids), MOST_TOKENS, decode_dials=decode_dials)
@@ -173,18 +173,26 @@ def test_no_wrong_success_no_access_after_done_and_one_end_each(mode):
     simulate(mode, HISTORIES)
 
 
-def forgetting(forgotten):
-    """Return an `access` field that never holds one of its flags."""
-    field = PeerTransfer.access
-    return property(field.__get__, lambda part, access: field.__set__(part, access & ~forgotten))
+def cancel_as_if_the_writer_had_stopped(channel, epoch, cancel=Channel.cancel):
+    node, job = channel.node, channel._jobs.get(epoch)
+    cancel(channel, epoch)
+    if job and not node.sending:
+        state, peer = node.machine.live[job.id].state, channel.connection.peer
+        node.handshake.give("writer_stopped", state, peer.native, epoch)
+
+
+def cancel_without_waiting(channel, epoch):
+    if job := channel._jobs.get(epoch):
+        job.cancelled = True
+        channel._job_ended(job, moved=False)
 
 
 @pytest.mark.parametrize(
     ("mode", "owner", "name", "flaw", "symptom"),
     [
         (Mode.PULL, Node, "revoke", lambda *_: None, "has wrong data"),
-        (Mode.WRITE, PeerTransfer, "access", forgetting(Access.REMOTE), "wrote after"),
-        (Mode.STREAM, PeerTransfer, "access", forgetting(Access.LOCAL), "after it was done"),
+        (Mode.WRITE, Channel, "cancel", cancel_as_if_the_writer_had_stopped, "wrote after"),
+        (Mode.STREAM, Channel, "cancel", cancel_without_waiting, "after it was done"),
     ],
     ids=["source-not-revoked", "writer-not-fenced", "workers-not-awaited"],
 )

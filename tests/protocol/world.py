@@ -10,7 +10,8 @@ import numpy as np
 
 from kvxfer import CacheSpec
 from kvxfer.cache.memory import dense_placement
-from kvxfer.plan.layout_map import sends_to
+from kvxfer.native import _core
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol import actions, requests
 from kvxfer.protocol.choice import Mode
 from kvxfer.protocol.machine import DRAIN_SECONDS
@@ -19,10 +20,11 @@ from kvxfer.protocol.receiving import ReceiveMachine
 from kvxfer.protocol.sending import SendMachine
 from tests.protocol.channels import Transport
 from tests.protocol.connections import Connection
+from tests.protocol.dispatcher import Dispatcher
 
 LAYERS, HEADS, MOST_TOKENS, NUM_BLOCKS = 2, 2, 4, 256
 LONGEST_TIMEOUT = 30.0
-THREADS = ("control", "workers", "caller")
+THREADS = ("control", "messages", "workers", "caller")
 NETWORKS = ("whole", "degraded", "fallback", "down")
 FAULT_REASONS = {"cancelled", "rejected", "expired", "peer_lost", "link_lost", "duplicate"}
 
@@ -56,6 +58,7 @@ class Call:
     node: "Node"
     request: Request
     blocks: list
+    ending: _core.Ending = field(default_factory=_core.Ending)
     slot: int | None = None
     todo: deque = field(default_factory=deque)
     outcome: str | None = None
@@ -82,17 +85,20 @@ class Node:
         self.connections, self._dialed, self.calls = {}, {}, {}
         self.events = deque()
         self.stalled = set()
-        """Of THREADS. A frozen process has all three."""
+        """Of THREADS. A frozen process has them all."""
         profile = Profile(self.sending, self.placement, world.checksum)
         self.machine = (SendMachine if self.sending else ReceiveMachine)(profile)
+        self.handshake = self.machine.handshake = Dispatcher(self.machine.handshake, self)
         self.hello = profile.hello()
         self._ticked_at = world.now
 
     @contextmanager
     def driver(self):
+        handlers = dict.fromkeys(actions.Action.__subclasses__(), self._carry_out)
         self.machine.set_time(self.clock())
+        self.machine.carry_out(handlers)
         yield self.machine
-        self.machine.carry_out(dict.fromkeys(actions.Action.__subclasses__(), self._carry_out))
+        self.machine.carry_out(handlers)
 
     def channels(self):
         return [each for found in self.connections.values() for each in found.channels.values()]
@@ -130,10 +136,7 @@ class Node:
         self.progress_table[slot].generation += 1
 
     def steps(self, stalled):
-        for channel in self.channels():
-            yield from channel.nic_steps()
-            if "workers" not in stalled:
-                yield from channel.worker_steps()
+        yield from self._native_steps(stalled)
         if "caller" not in stalled:
             for call in self.calls.values():
                 if call.todo and not call.outcome:
@@ -141,11 +144,46 @@ class Node:
         if "control" not in stalled:
             for connection in self.connections.values():
                 yield from connection.steps()
+            if self.handshake.has_notices:
+                yield self._catch_up
             if self.events:
                 yield lambda: self.events.popleft()()
             deadlines = (each.state.deadline for each in self.machine.live.values())
             if self._ticked_at < self.world.now or any(at <= self.clock() for at in deadlines):
                 yield self._tick
+
+    def interrupt(self):
+        """In the middle of a step of Python's, perhaps take some of the other threads'."""
+        random = self.world.random
+        while random and random.random() < 0.2:
+            if steps := list(self._native_steps(self.stalled)):
+                random.choice(steps)()
+
+    def run_natively(self, action):
+        match action:
+            case _core.Send():
+                next(c for c in self.connections.values() if c.key == action.peer).put(action.data)
+            case _core.StartJob(channel=state) if state.is_open:
+                job = action.epoch, action.totals, action.slot, action.generation
+                self._channel(state).start(*job)
+            case _core.AddSegments(channel=state) if state.is_open:
+                self._channel(state).append(action.epoch, action.plan())
+            case _core.StopJob(channel=state) if state.is_open:
+                self._channel(state).cancel(action.epoch)
+            case _core.Revoke():
+                self.revoke(action.slot)
+
+    def _native_steps(self, stalled):
+        for channel in self.channels():
+            yield from channel.nic_steps()
+            if "workers" not in stalled:
+                yield from channel.worker_steps()
+        for connection in self.connections.values() if "messages" not in stalled else ():
+            yield from connection.native_steps()
+
+    def _catch_up(self):
+        with self.driver():
+            pass
 
     def _tick(self):
         self._ticked_at = self.world.now
@@ -162,19 +200,11 @@ class Node:
                 self.connections[peer].close_channel(action)
             case actions.Disconnect(peer, error):
                 self.connections[peer].close(error)
-            case actions.StartJob(state, epoch, totals, slot, generation) if state.is_open:
-                self._channel(state).start(epoch, totals, slot, generation)
-            case actions.AddSegments(state, epoch, _, plan) if state.is_open:
-                self._channel(state).append(epoch, plan())
-            case actions.StopJob(state, epoch) if state.is_open:
-                self._channel(state).cancel(epoch)
-            case actions.Revoke(slot):
-                self.revoke(slot)
-            case actions.Complete(state, error):
-                self._complete(self.calls[state.id], state.result.payload, error)
+            case actions.Complete(state, result, error):
+                self._complete(self.calls[state.id], result.payload, error)
 
     def _channel(self, state):
-        return next(channel for channel in self.channels() if channel.state is state)
+        return next(channel for channel in self.channels() if channel.native is state)
 
     def _note_deadline(self, request, seconds):
         request.earliest_deadline = min(request.earliest_deadline, self.world.now + seconds)
@@ -209,22 +239,23 @@ class Node:
             id, to, tables, request.tokens, request.timeout, *more, request.send_priority
         )
         with self.driver() as machine:
-            machine.send(send, requests.Slot(call.slot, slot.generation), peers, None)
+            machine.send(send, call.ending, requests.Slot(call.slot, slot.generation), peers, None)
 
     def _expect(self, call, tables, peers):
         request, source = call.request, [peer.address for peer in peers]
         self.pool |= dict.fromkeys(call.cells(), "stale")
         if request.gated:
-            call.todo.append(partial(self._tell, "gate_passed", request.id))
+            call.todo.append(partial(self._tell, "gate_passed", request.id, call.ending))
         expect = requests.ExpectRequest(
             request.id, tables, request.tokens, request.skip, request.timeout, None, source
         )._replace(priority=request.expect_priority)
         with self.driver() as machine:
-            machine.expect(expect, request.gated, peers, None)
+            machine.expect(expect, call.ending, request.gated, peers, None)
 
     def _tell(self, what, id, *arguments):
         with self.driver() as machine:
-            getattr(machine.handshake, what)(machine.live[id].state, *arguments)
+            if admission := machine.live.get(id):
+                getattr(machine.handshake, what)(admission.state, *arguments)
 
     def _complete(self, call, payload, error):
         request = call.request
@@ -238,8 +269,8 @@ class Node:
             assert not (early and call.outcome == "expired"), f"{request.id} expired early"
         elif self.sending:
             # Ranks that hold the same head take turns.
-            group, size = self.spec.held_groups[0], self.world.sizes[1]
-            owes = any(sends_to(group, self.spec, size, rank, request.id) for rank in range(size))
+            decodes = (node.placement for node in self.world.nodes.values() if not node.sending)
+            owes = any(LayoutMap(self.placement, to).native.assigned(request.id) for to in decodes)
             delivered = request.landed >= {*moved.values()}
             assert delivered or not owes, f"{request.id} succeeded undelivered"
         else:
@@ -258,7 +289,7 @@ class World:
     def __init__(self, mode, checksum, sizes, offsets):
         """`sizes` are the tensor-parallel sizes of prefill and decode."""
         self.mode, self.checksum, self.now, self.nodes = mode, checksum, 0.0, {}
-        self.network, self.was_down = "whole", False
+        self.network, self.was_down, self.random = "whole", False, None
         self.sizes, offsets = sizes, itertools.cycle(offsets)
         for side, size, block_size in zip(("prefill", "decode"), sizes, (2, 3), strict=True):
             for rank in range(size):
@@ -280,6 +311,7 @@ class World:
 
         Each thread sits this run out with the chance `lag`: a fair schedule finds few races.
         """
+        self.random = random
         stalled = {
             node: node.stalled | {thread for thread in THREADS if random.random() < lag}
             for node in self.nodes.values()

@@ -17,7 +17,6 @@ from typing import NamedTuple
 import kvxfer
 from kvxfer import Network, TransferError
 from kvxfer.protocol.machine import Machine
-from kvxfer.protocol.state import Access
 from kvxfer.util import limits
 from tests.soak.forks import misuse_in_a_child
 from tests.soak.interrupts import Interrupts
@@ -58,11 +57,9 @@ class Job(NamedTuple):
 
 def fail_without_fencing(machine, id, error, origin=None):
     """The control: a failed transfer gives its blocks back at once, and stops nothing."""
-    if (admission := machine.live.get(id)) and not admission.state.aborted:
-        admission.error, admission.state.aborted = error, True
-        for part in admission.state.peers.values():
-            part.access = Access.NONE
-        machine.handshake._settle(admission.state)
+    if (admission := machine.live.get(id)) and not admission.error:
+        admission.error = error
+        machine._on_end(id, admission.state, admission)
 
 
 def wait_briefly(transfer):
@@ -183,7 +180,7 @@ class Worker:
     def open_channels(self):
         """Also to the receivers that dialed, so that two censuses count the same channels."""
         with self._end._endpoint._driver as machine:
-            for peer in machine.peers:
+            for peer in machine.peers.values():
                 if not peer.current:
                     peer.propose_channel()
         self._pipe.send(("answer", None))

@@ -19,7 +19,8 @@ from kvxfer.errors import TransferError
 from kvxfer.integrations.fastdeploy.pool import SliceMap
 from kvxfer.plan.segments import Tables
 from kvxfer.plan.tables import tables_from_wire
-from kvxfer.protocol.messages import Offer
+from kvxfer.protocol.actions import Offered
+from kvxfer.protocol.contents import tag_of
 from kvxfer.protocol.peer import Peer
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
 from kvxfer.util import checks
@@ -30,11 +31,12 @@ def open_decode(cache: KVCache, **options: Any) -> ReceivingEndpoint:
     """Return an endpoint that takes every write."""
     pool = cache.memory.placement
 
-    def accept(offer: Offer) -> ExpectRequest:
+    def accept(offered: Offered) -> ExpectRequest:
+        offer = offered.offer
         layer = checks.integer("layer", offer.layer, 0, pool.spec.num_layers - 1)
-        count = offer.tokens
-        tables = tables_from_wire(pool, offer.into or {}, count, 0, count)
-        return ExpectRequest(offer.id, tables, count, 0, offer.seconds, offer.tag, [], layer=layer)
+        count, tag = offer.identity.tokens, tag_of(offer.identity)
+        tables = tables_from_wire(pool, dict(offer.into), count, 0, count)
+        return ExpectRequest(offered.id, tables, count, 0, offered.seconds, tag, [], layer=layer)
 
     return ReceivingEndpoint(cache, _options(options), accept=accept)
 

@@ -19,10 +19,13 @@ using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_channel(nb::module_& m);
+void bind_handshake(nb::module_& m);
+void bind_layout(nb::module_& m);
 void bind_lock(nb::module_& m);
-void bind_packets(nb::module_& m);
+void bind_messenger(nb::module_& m);
 void bind_planner(nb::module_& m);
 void bind_rdma(nb::module_& m);
+void bind_states(nb::module_& m);
 void bind_with_block(nb::module_& m);
 void bind_workers(nb::module_& m);
 

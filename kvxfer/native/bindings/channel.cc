@@ -1,4 +1,4 @@
-// A channel, what it is made from, and what it tells of its jobs.
+// A channel, what it is made from.
 #include "bindings/bindings.h"
 #include "paths.h"
 
@@ -24,21 +24,7 @@ void bind_channel(nb::module_& m) {
       .def_ro("packed", &Counters::packed)
       .def_ro("writes", &Counters::writes)
       .def_ro("errors", &Counters::errors);
-  nb::class_<Job>(m, "Job")
-      .def_ro("nbytes", &Job::bytes)
-      .def_prop_ro("wire_seconds", [](const Job& job) { return job.wire_ns * 1e-9; })
-      .def("checksums",
-           [](const Job& job) {
-             std::vector<u64> sums;
-             for (const Progress& layer : job.layers) sums.push_back(layer.checksum);
-             return sums;
-           })
-      .def("spans", [](const Job& job) {
-        std::vector<std::tuple<double, double>> spans;
-        for (const Progress& layer : job.layers)
-          spans.emplace_back(layer.started_ns * 1e-9, layer.ended_ns * 1e-9);
-        return spans;
-      });
+  nb::class_<Job>(m, "Job").def_ro("nbytes", &Job::bytes);
   nb::class_<Pipe>(m, "Pipe");
   m.def("socket_pipe", &make_socket_pipe, "fd"_a, "writing"_a);
   m.def(
@@ -70,15 +56,22 @@ void bind_channel(nb::module_& m) {
                     std::shared_ptr<ProgressWatch>>(),
            "id"_a, "slicer"_a, "checksum"_a, "pool"_a, "watch"_a.none())
       .def("add", &Channel::add, "path"_a)
-      .def("start", &Channel::start, "epoch"_a, "totals"_a, "slot"_a, "generation"_a, "layer"_a,
-           "priority"_a = 0)
+      // These three are for benchmarks and tests that drive a channel with no handshake.
+      .def(
+          "start",
+          [](Channel& self, u64 epoch, const std::vector<u32>& totals, u32 slot, u64 generation) {
+            return self.start(epoch, totals, slot, generation, -1, 0, [&self](Job& job, bool) {
+              self.pool().events().post(kMoved, self.id(), job.epoch);
+            });
+          },
+          "epoch"_a, "totals"_a, "slot"_a, "generation"_a)
       .def(
           "append",
-          [](Channel& self, Job& job, u32 overlap, nb::handle plan) {
+          [](Channel& self, u64 epoch, u32 overlap, nb::handle plan) {
             const Numbers segments(plan);
-            self.append(job, overlap, segments.data<Segment>(), segments.count<Segment>());
+            self.append(epoch, overlap, segments.data<Segment>(), segments.count<Segment>());
           },
-          "job"_a, "overlap"_a, "segments"_a)
+          "epoch"_a, "overlap"_a, "segments"_a)
       .def("cancel", &Channel::cancel, "epoch"_a)
       .def("counters", &Channel::counters)
       .def("close", [](Channel& self) {

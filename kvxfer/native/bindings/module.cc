@@ -1,6 +1,5 @@
 // The extension `_core`, and its parts that belong to an endpoint as a whole.
 #include "bindings/bindings.h"
-#include "poller.h"
 #include "publisher.h"
 
 using namespace kvxfer;
@@ -15,8 +14,6 @@ std::shared_ptr<ProgressTable> view_table(nb::handle slots, nb::handle doorbells
 void bind_events(nb::module_& m) {
   nb::enum_<EventKind>(m, "EventKind")
       .value("MOVED", kMoved)
-      .value("STOPPED", kStopped)
-      .value("REVOKED", kRevoked)
       .value("BROKEN", kBroken)
       .value("VIOLATED", kViolated)
       .value("FAILED", kFailed)
@@ -29,7 +26,6 @@ void bind_events(nb::module_& m) {
   nb::class_<EventQueue>(m, "EventQueue")
       .def(nb::init<>())
       .def_prop_ro("fd", &EventQueue::fd)
-      .def_prop_ro("pending", &EventQueue::pending)
       .def("take", &EventQueue::take);
 }
 
@@ -43,6 +39,7 @@ void bind_device(nb::module_& m) {
   nb::class_<StreamWatcher>(m, "StreamWatcher")
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(), "device"_a.none(),
            "events"_a)
+      .def("idle", &StreamWatcher::idle, "stream"_a)
       .def("mark", &StreamWatcher::mark, "stream"_a, "token"_a)
       .def("stop", &StreamWatcher::stop, WithoutGil());
 }
@@ -53,7 +50,6 @@ void bind_progress(nb::module_& m) {
   m.attr("DOORBELLS_BYTES") = kDoorbellsBytes;
   m.def("slot_bytes", &ProgressTable::slot_bytes, "num_layers"_a);
   nb::class_<ProgressTable>(m, "ProgressTable")
-      .def("revoke", &ProgressTable::revoke, "slot"_a)
       .def("subscribe", &ProgressTable::subscribe, "slot"_a, "doorbell"_a)
       .def("close", &ProgressTable::close);
   m.def("view_table", &view_table, "slots"_a, "doorbells"_a, "num_layers"_a);
@@ -83,14 +79,9 @@ void bind_progress(nb::module_& m) {
 
 NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // an endpoint that is never closed is the user's business
-  nb::class_<Poller>(m, "Poller")
-      .def(nb::init<>())
-      .def_prop_ro("rounds", &Poller::rounds)
-      .def("next_round", &Poller::next_round)
-      .def("until_readable", &Poller::until_readable, "fd"_a, "deadline_ns"_a, WithoutGil())
-      .def("until_next_round", &Poller::until_next_round, "seen"_a, "deadline_ns"_a, WithoutGil());
-  for (auto bind : {bind_events, bind_device, bind_progress, bind_packets, bind_planner,
-                    bind_workers, bind_channel, bind_rdma, bind_lock, bind_with_block}) {
+  for (auto bind : {bind_events, bind_device, bind_progress, bind_planner, bind_workers,
+                    bind_channel, bind_rdma, bind_layout, bind_messenger, bind_states,
+                    bind_handshake, bind_lock, bind_with_block}) {
     bind(m);
   }
 }

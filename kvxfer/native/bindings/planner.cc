@@ -15,48 +15,6 @@ T* contents(nb::bytes& fresh) {
   return reinterpret_cast<T*>(const_cast<char*>(fresh.c_str()));
 }
 
-// Walks one side's blocks without dividing.
-class Cursor {
- public:
-  Cursor(nb::handle table, u32 size, u32 low, u32 high)
-      : size_(size), index_(low / size), row_(low % size) {
-    if (table.is_none()) return;
-    table_.emplace(table);
-    if (table_->view().itemsize != 4 || table_->count<u32>() <= (high - 1) / size) {
-      throw std::invalid_argument("a block table is too short, or not of int32");
-    }
-  }
-  u32 block() const { return table_ ? table_->data<u32>()[index_] : 0; }
-  u32 index() const { return index_; }
-  u32 row() const { return table_ ? row_ : 0; }
-  u32 rows_left() const { return size_ - row_; }
-  void advance(u32 rows) {
-    if ((row_ += rows) == size_) row_ = 0, ++index_;
-  }
-
- private:
-  std::optional<Numbers> table_;
-  u32 size_, index_, row_;
-};
-
-nb::bytes segments(nb::handle src_table, nb::handle dst_table, u32 src_size, u32 dst_size,
-                   bool opaque, u32 first, u32 low, u32 high, u32 count) {
-  Cursor src(src_table, src_size, low, high), dst(dst_table, dst_size, low, high);
-  nb::bytes result(nullptr, count * sizeof(Segment));
-  Segment* const out = contents<Segment>(result);
-  u32 done = 0, token = low;
-  for (; token < high && done < count; ++done) {
-    const u32 rows = std::min({src.rows_left(), dst.rows_left(), high - token});
-    out[done] = opaque ? Segment{src.block(), 0, dst.block(), 0, 1, src.index() - first / src_size,
-                                 token + rows}
-                       : Segment{src.block(), src.row(),     dst.block(), dst.row(),
-                                 rows,        token - first, token + rows};
-    src.advance(rows), dst.advance(rows), token += rows;
-  }
-  if (token < high || done < count) throw std::logic_error("the segments were miscounted");
-  return result;
-}
-
 // Calls `block_at(i)` for each entry, which is empty if the entry is no plain integer.
 template <typename Read>
 std::optional<nb::bytes> narrow_from(size_t size, u32 start, u32 stop, u64 num_blocks,
@@ -110,8 +68,6 @@ std::optional<nb::bytes> narrow(nb::handle table, u32 start, u32 stop, u64 num_b
 }  // namespace
 
 void bind_planner(nb::module_& m) {
-  m.def("segments", &segments, "src_table"_a.none(), "dst_table"_a.none(), "src_size"_a,
-        "dst_size"_a, "opaque"_a, "first"_a, "low"_a, "high"_a, "count"_a);
   m.def("narrow", &narrow, "table"_a.none(), "start"_a, "stop"_a, "num_blocks"_a);
   bind_block_counts(m);
 }

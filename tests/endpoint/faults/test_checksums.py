@@ -4,7 +4,7 @@ import dataclasses
 from unittest import mock
 
 from kvxfer import KVCache
-from kvxfer.protocol.state import Phase
+from kvxfer.native import _core
 from tests.endpoint.faults.support import (
     DST,
     SPEC,
@@ -44,9 +44,9 @@ def test_a_destination_that_differs_fails_both_ends_and_names_the_layer(cluster)
 
 
 def has_confirmed(end, id):
-    with end.end._endpoint.reactor:
-        parts = end.end._endpoint._machine.live[id].state.peers.values()
-        return all(part.phase is Phase.CONFIRMED for part in parts)
+    with end.end._endpoint._driver as machine:
+        parts = machine.handshake.view(machine.live[id].state).parts
+        return all(part.phase is _core.Phase.CONFIRMED for part in parts)
 
 
 @on("shm", "cuda-ipc")

@@ -1,25 +1,23 @@
 """Nothing is written before the receiver's own work is over, and nothing is done too early."""
 
 import time
-import types
 
 from kvxfer import CacheSpec
+from kvxfer.endpoint.arguments import expect_request
 from tests.endpoint.faults.support import DST, NEVER, SECOND, SRC, TOKENS, WITHOUT_GPU, on, outcomes
 from tests.harness import pools
 from tests.harness.endpoints import until
 
 
-def make_the_stream_busy(end):
-    """A fake event: the next `expect` finds work ahead of it."""
-    end.gates = []
-    watcher = types.SimpleNamespace(mark=lambda _, mark: end.gates.append(mark))
-    end.end._endpoint._order.watcher = watcher
+def expect_behind_a_busy_stream(end, id):
+    pool = end.cache.memory.placement
+    request = expect_request(pool, id, DST, TOKENS, 0, NEVER, None, None)
+    end.transfers[id] = end.end._endpoint.expect(request, gated=True)
 
 
-def clear_and_pass_the_gate(end):
+def clear_and_pass_the_gate(end, id):
     end.poison()
-    with end.end._endpoint.reactor:
-        end.end._endpoint._order.passed(*end.gates)
+    end.end._endpoint.open_gate(end.transfers[id])
 
 
 @WITHOUT_GPU
@@ -29,11 +27,10 @@ def test_the_sender_gets_access_only_after_the_receivers_event(pair):
     sender.send("a", receiver.address, SRC, TOKENS)
     sender.ready("a")
     until(lambda: receiver.api("offers"))
-    receiver.run(make_the_stream_busy)
-    receiver.expect("a", DST, TOKENS)
+    receiver.run(expect_behind_a_busy_stream, "a")
     time.sleep(0.15 * SECOND)
     assert receiver.holds_only()
-    receiver.run(clear_and_pass_the_gate)
+    receiver.run(clear_and_pass_the_gate, "a")
     assert outcomes("a", sender, receiver) == ("ok", "ok") and receiver.holds_only((DST, TOKENS))
 
 

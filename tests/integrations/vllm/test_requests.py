@@ -8,7 +8,8 @@ import torch
 from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.params import read_key, read_prefill, wanted_transfer_id
 from kvxfer.integrations.vllm.settings import Settings
-from kvxfer.protocol.contents import difference
+from kvxfer.native import _core
+from kvxfer.protocol.contents import identity, mismatch
 from tests.integrations.vllm.helpers import describe, request
 
 IMAGE = SimpleNamespace(
@@ -44,6 +45,11 @@ def test_a_bad_transfer_id_is_refused_by_name(value):
 def test_a_bad_bootstrap_address_is_refused(url):
     with pytest.raises(ValueError, match=r"remote_bootstrap_addr|port"):
         read_prefill(request(remote_bootstrap_addr=url))
+
+
+def difference(sent, wanted):
+    both = identity(1, b"", sent), identity(1, b"", wanted)
+    return _core.difference(*both) and mismatch("a", *both).message
 
 
 def test_a_bootstrap_address_may_be_ipv6():

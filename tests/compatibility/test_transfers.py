@@ -71,6 +71,15 @@ def test_transfers(sides, path, listener, hybrid):
     close_in_mid_transfer(pair, listener)
 
 
+def test_a_release_passes_over_the_priority_in_an_offer_or_a_grant(sides, direction):
+    pair = Pair(*sides, TCP, "receiver")
+    sent, expected = ({"priority": -5} if name == "current" else {} for name in direction)
+    pair.expect(request := pair.request("with a priority"), **expected)
+    pair.send(request, **sent)
+    pair.sender.ready(request.id, LAYERS)
+    pair.check_arrived(request)
+
+
 def test_renewals_and_heartbeats_keep_an_idle_transfer_alive(sides):
     seconds, idle = 4, []
     for renewer, other in ROLES, ROLES[::-1]:

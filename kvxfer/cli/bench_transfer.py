@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 BESIDE = ("limits", "nixl", "mooncake", "nixl-threads", "checksum", "none")
+_MOST_TOKENS = 2**20
 
 To = Annotated[
     str | None,
@@ -35,6 +37,7 @@ Beside = Annotated[
     ),
 ]
 Patterns = Annotated[str, typer.Option(metavar="LIST", help="Where a request's blocks lie.")]
+Runs = Annotated[int, typer.Option(min=1, help="How often to time each result.")]
 Seconds = Annotated[float, typer.Option(min=0.001, help="About how long to time each result.")]
 
 
@@ -93,11 +96,46 @@ def reference(
 def latency(
     settings: CommandSettings,
     requests: Annotated[int, typer.Option(min=1, max=20_000, help="How many to time.")] = 2000,
+    idle: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=12_000,
+            help="Time kvxfer again beside so many transfers with no layer ready.",
+        ),
+    ] = 0,
     beside: Beside = None,
     to: To = None,
 ) -> None:
     """Time a request of one block and one layer (32 KiB), from `send` to its acknowledgement."""
-    _show(_bench(settings, to, beside).latency(requests), settings)
+    if idle and to:
+        raise ValueError("give only one of --idle and --to")
+    _show(_bench(settings, to, beside).latency(requests, idle), settings)
+
+
+@with_settings
+def prompt(
+    settings: CommandSettings,
+    tokens: Annotated[
+        str, typer.Option(metavar="LIST", help="Prompts' lengths.")
+    ] = "128,1024,8192",
+    runs: Runs = 11,
+) -> None:
+    """Time one prompt of Llama-3-8B as an engine sees it, idle and beside busy Python loops."""
+    lengths = _listed("tokens", tokens, partial(_count, most=_MOST_TOKENS))
+    _show(_bench(settings, None, "none").prompt(lengths, runs), settings)
+
+
+@with_settings
+def overtake(
+    settings: CommandSettings,
+    tokens: Annotated[
+        int, typer.Option(min=1, max=_MOST_TOKENS, help="The long prompt's length.")
+    ] = 32768,
+    runs: Runs = 5,
+) -> None:
+    """Time 128 tokens that are sent 10 ms after a long prompt, and what they cost the long one."""
+    _show(_bench(settings, None, "none").overtake(tokens, runs), settings)
 
 
 @with_settings
@@ -215,9 +253,9 @@ def _one_of(names: Sequence[str]) -> Callable[[str], str]:
     return read
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 512:
-        raise ValueError("whole numbers from 1 to 512")
+def _count(text: str, most: int = 512) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= most:
+        raise ValueError(f"whole numbers from 1 to {most}")
     return int(text)
 
 

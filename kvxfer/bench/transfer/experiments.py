@@ -7,12 +7,14 @@ import logging
 import os
 import platform
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from kvxfer import CacheSpec, SetupError
 from kvxfer.bench.transfer.pair import Pair, Row, Workload, microseconds
+from kvxfer.bench.transfer.prompts import LLAMA_3_8B, blocks_for
 from kvxfer.cache.spec import spec_to_dict
 from kvxfer.daemon.settings import REFERENCE
 from kvxfer.settings import EndpointSettings
@@ -24,6 +26,7 @@ SMALL = replace(REFERENCE, num_layers=1, scales=False)
 """A block is 16 KiB each of K and V."""
 _SWEEP_TOKENS = 16
 _IN_FLIGHT = 8  # small requests of each sender
+_SHORT_TOKENS, _SHORT_GAP_SECONDS = 128, 0.01
 _Point = tuple[Row, Callable[[Pair], Row]]
 
 
@@ -77,9 +80,12 @@ class Bench:
         rows = self._compare([({"pattern": w.pattern}, partial(measure, w)) for w in works])
         return self._report("reference", rows, limits=self._limits(works[0].nbytes))
 
-    def latency(self, requests: int) -> Row:
-        """One block of one layer at a time, into blocks that were expected beforehand."""
-        work = Workload(SMALL, requests, requests, 1, "scattered")
+    def latency(self, requests: int, idle: int = 0) -> Row:
+        """One block of one layer at a time, into blocks that were expected beforehand.
+
+        With `idle`, kvxfer is timed again beside so many transfers that have no layer ready.
+        """
+        work = Workload(SMALL, requests + idle, requests, 1, "scattered")
 
         def measure(pair: Pair) -> Row:
             pair.open(work)
@@ -89,7 +95,47 @@ class Bench:
             spent = pair.send()
             return {"via": pair.about["via"], **microseconds(spent), "verified": pair.verified()}
 
-        return self._report("latency", self._compare([({}, measure)]))
+        rows = self._compare([({"idle": 0} if idle else {}, measure)])
+        if idle:
+            with Pair("kvxfer", self._settings, self._to) as pair:
+                pair.open(work)
+                pair.both("begin_idle", idle)
+                row = {"library": "kvxfer", "idle": idle, **measure(pair)}
+                row["verified"] &= pair.both("end_idle")[1] is None
+            rows.insert(1, row)
+        return self._report("latency", rows)
+
+    def prompt(self, lengths: Sequence[int], runs: int) -> Row:
+        """One prompt at a time, with both programs idle and with both busy, in turns."""
+        rows = []
+        with self._open_for_prompts(max(lengths)) as pair:
+            for tokens in lengths:
+                ways = {
+                    name: partial(pair.time_prompts, [tokens], busy=name == "busy")
+                    for name in ("idle", "busy")
+                }
+                nbytes = tokens * LLAMA_3_8B.block_bytes // LLAMA_3_8B.block_size
+                for name, (spent, verified) in _in_turns(ways, runs).items():
+                    ms = [1e3 * seconds for (seconds,) in spent]
+                    row: Row = {"tokens": tokens, "programs": name, "ms": statistics.median(ms)}
+                    row |= {"least_ms": min(ms), "most_ms": max(ms)}
+                    rows.append(row | {"gb_per_s": nbytes / row["ms"] / 1e6, "verified": verified})
+        return self._report("prompt", rows)
+
+    def overtake(self, tokens: int, runs: int) -> Row:
+        """A long prompt alone, and with a short one sent just after it, in turns."""
+        with self._open_for_prompts(tokens) as pair:
+            ways = {
+                "alone": partial(pair.time_prompts, [tokens]),
+                "followed": partial(pair.time_prompts, [tokens, _SHORT_TOKENS], _SHORT_GAP_SECONDS),
+            }
+            (alone, right), (followed, also_right) = _in_turns(ways, runs).values()
+        alone_ms = 1e3 * statistics.median(long for (long,) in alone)
+        long_ms, short_ms = (1e3 * statistics.median(each) for each in zip(*followed, strict=True))
+        row: Row = {"tokens": tokens, "alone_ms": alone_ms, "long_ms": long_ms}
+        row |= {"slowdown_percent": 100 * (long_ms / alone_ms - 1), "short_ms": short_ms}
+        row |= {"short_share": statistics.median(short / long for long, short in followed)}
+        return self._report("overtake", [row | {"verified": right and also_right}])
 
     def requests(self, crowds: Sequence[int], seconds: float) -> Row:
         """One-block requests from many processes. The receiver expects each when it is offered."""
@@ -142,6 +188,15 @@ class Bench:
                     row = {"end": name, "pool_blocks": work.pool_blocks, "private_mib": mib}
                     rows.append(row | {"idle_cpu_percent": 100 * cpu, "verified": verified})
         return self._report("footprint", rows)
+
+    @contextmanager
+    def _open_for_prompts(self, longest: int) -> Iterator[Pair]:
+        # A random order scatters the blocks of even a full pool, so it needs little spare room.
+        blocks = blocks_for(longest) + 8 * blocks_for(_SHORT_TOKENS)
+        with Pair("prompts", self._settings, None) as pair:
+            pair.open(Workload(LLAMA_3_8B, blocks, 1, blocks, "scattered"))
+            self._about = pair.about
+            yield pair
 
     def _compare(self, points: Sequence[_Point]) -> list[Row]:
         """One library at a time, as an idle one may still poll. Only kvxfer's failure is fatal."""
@@ -205,6 +260,20 @@ class Bench:
             **more,
             "rows": rows,
         }
+
+
+def _in_turns(
+    ways: Mapping[str, Callable[[], tuple[list[float], bool]]], runs: int
+) -> dict[str, tuple[list[list[float]], bool]]:
+    """Return each way's seconds in each run, and whether all its data was right.
+
+    They take turns, so that a drifting host affects all alike. The first turn is a warm-up.
+    """
+    turns = [{name: way() for name, way in ways.items()} for _ in range(1 + runs)]
+    return {
+        name: ([turn[name][0] for turn in turns[1:]], all(turn[name][1] for turn in turns))
+        for name in ways
+    }
 
 
 def _ready_cost(pair: Pair) -> Row:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import time
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Own(Side):
         self._attempts = itertools.count()  # both sides count alike, to name each attempt
         self.endpoint: Any = None
         self._expected: list[Transfer] = []
+        self._idle: list[Transfer] = []
         self._one_by_one = False
         self.sent_bytes = 0
 
@@ -73,6 +75,31 @@ class Own(Side):
     def check(self) -> str | None:
         self._settle()
         return super().check()
+
+    def begin_idle(self, count: int) -> None:
+        """Send or expect a transfer for each of the pool's last blocks, with no layer ready."""
+        self.set_aside = count
+        blocks, tokens = self._idle_blocks(), self.cache.spec.block_size
+        if self.place.sending:
+            self.pattern.fill("idle", blocks, count * tokens)
+            begin = partial(self.endpoint.send, to=self._to)
+        else:
+            self.pattern.poison(blocks)
+            begin = self.endpoint.expect
+        self._idle = [
+            begin(f"idle-{block}", blocks=[block], num_tokens=tokens, timeout=self._timeout)
+            for block in blocks
+        ]
+
+    def end_idle(self) -> str | None:
+        """Let the idle transfers move. At the destination, say what is wrong, if anything."""
+        if self.place.sending:
+            for layer in self.cache.spec.held_layers:
+                self.endpoint.ready(layer, self._idle)
+        for transfer in self._idle:
+            transfer.wait()
+        blocks, self.set_aside = self._idle_blocks(), 0
+        return self.pattern.check("idle", blocks, len(blocks) * self.cache.spec.block_size)
 
     def nic_bytes(self) -> dict[str, int]:
         return dict(self.endpoint.status()["peers"][0]["nics"])
@@ -130,6 +157,9 @@ class Own(Side):
             self.endpoint.send(id, self._to, table, self.num_tokens, timeout=self._timeout)
             for id, table in self._attempt().items()
         ]
+
+    def _idle_blocks(self) -> range:
+        return range(self.cache.num_blocks - self.set_aside, self.cache.num_blocks)
 
     def _settle(self) -> None:
         for transfer in self._expected:

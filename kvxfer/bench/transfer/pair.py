@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +53,7 @@ class Pair(ExitStack):
 
     @property
     def own(self) -> bool:
-        return self._kind in ("kvxfer", "checksum")
+        return self._kind in ("kvxfer", "checksum", "prompts")
 
     def another_source(self) -> Worker:
         source = Worker(self._kind, self._place._replace(sending=True))
@@ -92,6 +93,17 @@ class Pair(ExitStack):
 
     def verified(self) -> bool:
         return self.destination.call("check") is None
+
+    def time_prompts(
+        self, lengths: Sequence[int], gap: float = 0, busy: bool = False
+    ) -> tuple[list[float], bool]:
+        """Move fresh prompts between `Prompts`. Return each one's seconds, and if all are right."""
+        self.both("draw", lengths)
+        self.destination.call("expect_drawn")
+        self.source.post("depart", gap, busy)
+        arrived = self.destination.call("arrivals", busy)
+        spent = [end - start for start, end in zip(self.source.result(), arrived, strict=True)]
+        return spent, self.destination.call("check_drawn") is None
 
     def throughput(self, work: Workload, seconds: float, fresh: bool = False) -> Row:
         """Repeat a workload for about `seconds`, in each of the library's modes; return the best.

@@ -40,6 +40,8 @@ class Side:
         self.device = pick_device(place.settings.device, place.settings.transport)
         self.tables: dict[str, Table] = {}
         self.num_tokens = 0
+        self.set_aside = 0
+        """The blocks at the end of the pool that `prepare` leaves alone."""
 
     def open(self, spec: dict[str, Any], num_blocks: int) -> Any:
         """Make a pool in place of the last, and return what the source's `connect` needs."""
@@ -49,7 +51,8 @@ class Side:
 
     def prepare(self, name: str, requests: int, blocks: int, pattern: str) -> list[bytes]:
         """Draw fresh tables, and fill them at the source or poison them at the destination."""
-        tables = BlockAllocator(self.cache.num_blocks).take([blocks] * requests, pattern) or []
+        allocator = BlockAllocator(self.cache.num_blocks - self.set_aside)
+        tables = allocator.take([blocks] * requests, pattern) or []
         self.tables = {f"{name}.{number}": table for number, table in enumerate(tables)}
         self.num_tokens = blocks * self.cache.spec.block_size
         for id, table in self.tables.items():

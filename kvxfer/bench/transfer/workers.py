@@ -11,6 +11,7 @@ from kvxfer import SetupError
 from kvxfer.bench.transfer.limits import Limits
 from kvxfer.bench.transfer.own import Crowd, Own
 from kvxfer.bench.transfer.peers import Mooncake, Nixl
+from kvxfer.bench.transfer.prompts import Prompts
 from kvxfer.bench.transfer.side import Place, Side
 from kvxfer.daemon.ranks import may_use_gpu
 from kvxfer.errors import printable
@@ -20,6 +21,7 @@ SIDES: dict[str, Callable[[Place], Side]] = {
     "kvxfer": Own,
     "checksum": partial(Own, checksum=True),
     "crowd": Crowd,
+    "prompts": Prompts,
     "limits": Limits,
     "nixl": Nixl,
     "nixl-threads": partial(Nixl, threads=4),

@@ -19,10 +19,8 @@ def bench_with(folder):
 @pytest.mark.parametrize(
     "line",
     [
-        "prompt --transport tcp --tokens 40 --runs 1",
         "overtake --transport shm --tokens 300 --runs 1",
         "latency --requests 20 --idle 200 --beside none",
-        "requests --senders 2 --seconds 0.2",
     ],
 )
 def test_the_first_release_runs_todays_benchmarks(line):

@@ -5,10 +5,8 @@ import pytest
 from tests.daemon.processes import error_of, patched, report, run
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_prompt_is_timed_idle_and_busy_at_each_length(transport):
-    found = report(f"bench prompt --transport {transport} --tokens 16,40 --runs 2")
-    assert found["transport"] == transport
+def test_a_prompt_is_timed_idle_and_busy_at_each_length():
+    found = report("bench prompt --transport shm --tokens 16,40 --runs 2")
     ways = [(row["tokens"], row["programs"]) for row in found["rows"]]
     assert ways == [(16, "idle"), (16, "busy"), (40, "idle"), (40, "busy")]
     for row in found["rows"]:

@@ -10,12 +10,21 @@ import sys
 from pathlib import Path
 
 TODAY = Path(__file__).resolve().parents[2] / "kvxfer"
-CARRIED = ("bench/transfer/*.py", "bench/ttft/*.py", "cli/bench_t*.py", "util/process.py")
+CARRIED = (
+    "bench/transfer/*.py",
+    "bench/ttft/*.py",
+    "bench/itl/*.py",
+    "cli/bench_transfer.py",
+    "cli/bench_vllm.py",
+    "util/process.py",
+)
 RENAMED = {
     r"kvxfer\.cache\.": "kvxfer.",
     r"kvxfer\.workload\.": "kvxfer.daemon.",
     r"kvxfer\.util\.forks": "kvxfer.forks",
     r"kvxfer\.util import": "kvxfer import",
+    r'",".join\(place.settings.nics\)': 'place.settings.nics or ""',  # which is text there
+    r"ttft\.router import": "ttft.mooncake_router import",
 }
 ADDED = {
     "settings.py": """
@@ -33,6 +42,7 @@ class EndpointSettings(LinkSettings):
 class CommandSettings(OutputSettings, EndpointSettings):
     pass
 """,
+    "bench/ttft/mooncake_router.py": Path(__file__).with_name("mooncake_router.py").read_text(),
     "bench/transfer/remote.py": """
 def RemoteWorker(*_):
     raise ValueError("a backported benchmark runs on one host")
@@ -42,11 +52,12 @@ serve_destinations = RemoteWorker
 """,
 }
 COMMANDS = """
-from kvxfer.cli import bench_ttft
+from kvxfer.cli import bench_vllm
 
 bench.command()(bench_transfer.prompt)
 bench.command()(bench_transfer.overtake)
-bench.command()(bench_ttft.ttft)
+bench.command()(bench_vllm.ttft)
+bench.command()(bench_vllm.itl)
 """
 
 
@@ -58,11 +69,6 @@ def backport(release, copy):
         for pattern, name in RENAMED.items():
             text = re.sub(pattern, name, text)
         files[str(source.relative_to(TODAY))] = text
-    # There the setting is one text, not a sequence.
-    peers = "bench/transfer/peers.py"
-    files[peers] = files[peers].replace(
-        '",".join(place.settings.nics)', 'place.settings.nics or ""'
-    )
     files["cli/app.py"] = (package / "cli/app.py").read_text() + COMMANDS
     for name, text in (files | ADDED).items():
         (package / name).parent.mkdir(exist_ok=True)

@@ -12,6 +12,7 @@ from kvxfer.bench.transfer.limits import Limits
 from kvxfer.bench.transfer.own import Crowd, Own
 from kvxfer.bench.transfer.peers import Mooncake, Nixl
 from kvxfer.bench.transfer.prompts import Prompts
+from kvxfer.bench.transfer.replay import Replay
 from kvxfer.bench.transfer.side import Place, Side
 from kvxfer.daemon.ranks import may_use_gpu
 from kvxfer.errors import printable
@@ -22,6 +23,7 @@ SIDES: dict[str, Callable[[Place], Side]] = {
     "checksum": partial(Own, checksum=True),
     "crowd": Crowd,
     "prompts": Prompts,
+    "replay": Replay,
     "limits": Limits,
     "nixl": Nixl,
     "nixl-threads": partial(Nixl, threads=4),

@@ -7,7 +7,7 @@ import socket
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ LLAMA_3_8B = {
     "sliding_window": None,
     "tie_word_embeddings": False,
 }
+TOKEN_IDS = range(10, 500)  # every vocabulary has these
 _MADE_UP = ("--load-format", "dummy", "--worker-cls", "kvxfer.bench.ttft.made_up.Worker")
 _UCX = {
     # Without NVLink, UCX would not read through CUDA IPC.
@@ -47,7 +48,6 @@ _UCX = {
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
 _GPU_SHARE = 0.88
 _PAUSE_SECONDS = 0.03  # lets the last request's clean-up end
-_TOKEN_IDS = range(10, 500)  # every vocabulary has these
 
 
 class Row(NamedTuple):
@@ -75,20 +75,42 @@ def write_model(folder: Path, config: dict[str, Any]) -> Path:
     return folder
 
 
+def require(*packages: str) -> None:
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            raise SetupError(f"this benchmark needs {package}, in the environment that it runs in")
+
+
+def choose_model(model: str | None, flags: Sequence[str], folder: Path) -> tuple[str, list[str]]:
+    """Return the model and the flags to serve it with. For None, one is made up in `folder`."""
+    if model is None:
+        return str(write_model(folder / "model", LLAMA_3_8B)), [*_MADE_UP, *flags]
+    return model, list(flags)
+
+
+def vllm_server(
+    model: str, flags: Sequence[str], gpu_share: float, log: Path, environment: Mapping[str, str]
+) -> Server:
+    port = _free_port()
+    command = [
+        *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model),
+        *("--host", "127.0.0.1", "--port", port, "--disable-uvicorn-access-log"),
+        *("--gpu-memory-utilization", round(gpu_share, 3), "--max-num-seqs", 64, *flags),
+    ]
+    return Server(command, port, log, {**_LOOPBACK, **environment})
+
+
 @contextmanager
 def start(
     transport: str, model: str | None, flags: Sequence[str], nixl: bool, folder: Path
 ) -> Iterator[dict[str, Router]]:
     """Yield the ways to a first token, by name. The servers' logs go to `folder`."""
-    for package in ("vllm", "nixl") if nixl else ("vllm",):
-        if not importlib.util.find_spec(package):
-            raise SetupError(f"this benchmark needs {package}, in the environment that it runs in")
-    if model is None:
-        model, flags = str(write_model(folder / "model", LLAMA_3_8B)), [*_MADE_UP, *flags]
+    require(*("vllm", "nixl") if nixl else ("vllm",))
+    model, flags = choose_model(model, flags, folder)
     ours = {
         "kv_connector": "KvxferConnector",
         "kv_connector_module_path": "kvxfer.integrations.vllm",
-        "kv_connector_extra_config": {"transport": transport, "bootstrap_port": _free_port()},
+        "kv_connector_extra_config": {"transport": transport},
     }
     connectors: dict[str, dict[str, Any]] = {"kvxfer": ours}
     for mode in ("pull", "push") if nixl else ():
@@ -96,23 +118,19 @@ def start(
         connectors[f"NIXL {mode}"] = {"kv_connector": "NixlConnector", **settings}
 
     def server(name: str, config: dict[str, Any] | None = None) -> Server:
-        port, share = _free_port(), _GPU_SHARE / (1 + 2 * len(connectors))
-        command = [
-            *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model),
-            *("--host", "127.0.0.1", "--port", port, "--disable-uvicorn-access-log"),
-            *("--gpu-memory-utilization", round(share, 3), "--max-num-seqs", 64, *flags),
-            *(("--kv-transfer-config", json.dumps(config)) if config else ()),
-        ]
-        side_channel = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(_free_port())}
+        share = _GPU_SHARE / (1 + 2 * len(connectors))
+        connector = ("--kv-transfer-config", json.dumps(config)) if config else ()
+        environment = _UCX[transport] | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(_free_port())}
         log = folder / f"{name.replace(' ', '-')}.log"
-        return stack.enter_context(Server(command, port, log, environment | side_channel))
+        return stack.enter_context(
+            vllm_server(model, [*flags, *connector], share, log, environment)
+        )
 
-    environment = _LOOPBACK | _UCX[transport]
     with ExitStack() as stack:
         ways = {"one engine": Router(server("single"))}
         for name, config in connectors.items():
-            prefill = server(f"{name} prefill", config | {"kv_role": "kv_producer"})
-            decode = server(f"{name} decode", config | {"kv_role": "kv_consumer"})
+            prefill = server(f"{name} prefill", _in_role(config, "kv_producer"))
+            decode = server(f"{name} decode", _in_role(config, "kv_consumer"))
             ways[name] = Router(prefill, decode, together=name != "NIXL pull")
             if name == "kvxfer":
                 ways["kvxfer, called in turn"] = Router(prefill, decode)
@@ -129,7 +147,7 @@ def measure(ways: dict[str, Router], tokens: int, runs: int) -> list[Row]:
     timings: dict[str, list[Timing]] = {name: [] for name in ways}
     for _ in range(1 + runs):
         for name in dice.sample(list(ways), len(ways)):
-            way, prompt = ways[name], dice.choices(_TOKEN_IDS, k=tokens)
+            way, prompt = ways[name], dice.choices(TOKEN_IDS, k=tokens)
             before = _computed_by(way.decode)
             time.sleep(_PAUSE_SECONDS)
             timings[name].append(way.time(prompt))
@@ -141,6 +159,14 @@ def measure(ways: dict[str, Router], tokens: int, runs: int) -> list[Row]:
         prefill = 1000 * statistics.median(timing.prefill for timing in counted)
         rows.append(Row(name, tokens, statistics.median(firsts), min(firsts), max(firsts), prefill))
     return rows
+
+
+def _in_role(config: dict[str, Any], role: str) -> dict[str, Any]:
+    settings = config["kv_connector_extra_config"]
+    if config["kv_connector"] == "KvxferConnector":
+        # A port for each server, as in the first release a decode listens too.
+        settings = settings | {"bootstrap_port": _free_port()}
+    return config | {"kv_role": role, "kv_connector_extra_config": settings}
 
 
 def _computed_by(decode: Server | None) -> float:

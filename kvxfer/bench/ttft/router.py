@@ -11,7 +11,6 @@ from kvxfer.errors import SetupError
 
 _PATH = "/v1/completions"
 _ADDRESS = ("remote_engine_id", "remote_host", "remote_port", "tp_size")
-_FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
 class Timing(NamedTuple):
@@ -25,7 +24,7 @@ class Router:
     """Without `together`, and for its first request, it calls decode with prefill's answer."""
 
     def __init__(self, prefill: Server, decode: Server | None = None, together: bool = False):
-        self.prefill, self.decode, self._together = prefill, decode, together
+        self.prefill, self.decode, self.together = prefill, decode, together
         self._address: dict[str, Any] | None = None
 
     def time(self, prompt: list[int]) -> Timing:
@@ -38,17 +37,29 @@ class Router:
             return server.open("POST", _PATH, body, header)
 
         began = time.perf_counter()
-        first, second = call(self.prefill, self.decode and _FOR_PREFILL), None
-        if self.decode and self._address:
-            known = {"do_remote_prefill": True, "do_remote_decode": False, **self._address}
-            second = call(self.decode, known | {"remote_request_id": header})
-        params = _answer(first)["kv_transfer_params"]
+        first, second = call(self.prefill, self.decode and self.for_prefill(header)), None
+        if self.decode and (known := self.for_decode(header, None)):
+            second = call(self.decode, known)
+        answer = _answer(first)
         prefilled = time.perf_counter() - began
         if self.decode:
-            _answer(second or call(self.decode, params))
-            if self._together:
-                self._address = {key: params[key] for key in _ADDRESS}
+            _answer(second or call(self.decode, self.for_decode(header, answer)))
         return Timing(prefilled, time.perf_counter() - began)
+
+    def for_prefill(self, header: str) -> dict[str, Any]:
+        return {"do_remote_decode": True, "do_remote_prefill": False}
+
+    def for_decode(self, header: str, answer: Any) -> dict[str, Any] | None:
+        """Decode's `kv_transfer_params`, or None if they need prefill's `answer` and it is None."""
+        if answer is not None:
+            params: dict[str, Any] = answer["kv_transfer_params"]
+            if self.together:
+                self._address = {key: params[key] for key in _ADDRESS}
+            return params
+        if not self._address:
+            return None
+        known = {"do_remote_prefill": True, "do_remote_decode": False, **self._address}
+        return known | {"remote_request_id": header}
 
 
 def _answer(connection: http.client.HTTPConnection) -> Any:

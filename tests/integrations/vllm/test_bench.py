@@ -1,4 +1,4 @@
-"""`kvxfer bench ttft`, on a CPU with a tiny model."""
+"""`kvxfer bench ttft` and `itl`, on a CPU with a tiny model."""
 
 import json
 import os
@@ -13,16 +13,32 @@ from tests.vllm_rig.network import only_loopback
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
-def test_it_times_one_engine_and_both_ways_to_call_the_connector(tmp_path):
+def bench(line, logs, program=("-m", "kvxfer")):
     command = [
-        *(servers.VENV / "bin/python", "-m", "kvxfer", "bench", "ttft", "--transport", "tcp"),
-        *("--model", servers.tiny("dense"), "--no-nixl", "--tokens", "200", "--runs", "2"),
-        *("--vllm-flags", shlex.join(map(str, servers.CPU_FLAGS)), "--json"),
-        *("--logs", tmp_path / "logs"),
+        *(servers.VENV / "bin/python", *program, "bench", *line.split()),
+        *("--model", servers.tiny("dense"), "--json", "--logs", logs),
+        *("--vllm-flags", shlex.join(map(str, servers.CPU_FLAGS))),
     ]
     with only_loopback():
         output = subprocess.check_output(command, env=os.environ | servers.CPU_ENVIRONMENT)
-    rows = {row["way"]: row for row in json.loads(output)["rows"]}
+    return {row["way"]: row for row in json.loads(output)["rows"]}
+
+
+def test_it_times_one_engine_and_both_ways_to_call_the_connector(tmp_path):
+    rows = bench("ttft --transport tcp --no-nixl --tokens 200 --runs 2", tmp_path / "logs")
     assert list(rows) == ["one engine", "kvxfer", "kvxfer, called in turn"]
     assert all(0 < row["prefill"] <= row["first_token"] <= row["most"] for row in rows.values())
     assert "tcp with" in (tmp_path / "logs/kvxfer-decode.log").read_text()
+
+
+def test_it_times_a_decode_alone_and_while_caches_arrive(tmp_path):
+    shortened = """
+from kvxfer.bench.itl import decoding
+from kvxfer.cli import main
+decoding.PROMPT_TOKENS, decoding.NEW_TOKENS = 8, 24
+main()
+"""
+    rows = bench("itl --tokens 200 --runs 1", tmp_path / "logs", ("-c", shortened))
+    assert list(rows) == ["undisturbed", "caches arriving"]
+    assert rows["undisturbed"]["gb_per_s"] == 0 < rows["caches arriving"]["gb_per_s"]
+    assert all(row["mean_ms"] > 0 and row["p50_ms"] <= row["p99_ms"] for row in rows.values())

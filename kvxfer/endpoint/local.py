@@ -283,14 +283,15 @@ class LocalEndpoint(Endpoint, Generic[M]):
         transfer.payload = None if error else result.payload
         if self._options.trace:
             transfer.spans = result.spans
-        seconds = result.ended_at - handle.called_at
+        ended_at = max(time.monotonic() - result.seconds_since_end(), handle.called_at)
+        seconds = ended_at - handle.called_at
         self._meter.transfers.ended(error.reason if error else "ok", result, seconds)
         if error:
             level = logging.DEBUG if error.reason in ("cancelled", "closed") else logging.INFO
             peers = " ".join(part.address for part in self._handshake.view(state).parts)
             about = {"transfer": printable(state.id), "peer": peers}
             log.log(level, "transfer %r failed: %s", state.id, error, extra=about)
-        self._end(handle, error, result.ended_at)
+        self._end(handle, error, ended_at)
 
     def _stopping(self, handle: Handle) -> bool:
         return bool(self._failure or self._machine.failure(handle.transfer.id))

@@ -3,7 +3,7 @@
 import heapq
 import math
 
-from kvxfer.native import _core
+from kvxfer.protocol.state import Admission
 
 
 class Deadlines:
@@ -14,35 +14,35 @@ class Deadlines:
 
     def __init__(self) -> None:
         # Most transfers end before the next tick, and so never enter the heap.
-        self._new: dict[str, _core.TransferState] = {}
-        self._alarms: dict[str, tuple[float, _core.TransferState]] = {}
+        self._new: dict[str, Admission] = {}
+        self._alarms: dict[str, tuple[float, Admission]] = {}
         self._heap: list[tuple[float, str]] = []  # also has alarms that were removed or replaced
 
-    def set(self, state: _core.TransferState, deadline: float) -> None:
-        state.deadline, self._new[state.id] = deadline, state
+    def set(self, transfer: Admission, deadline: float) -> None:
+        transfer.deadline, self._new[transfer.id] = deadline, transfer
 
     def remove(self, transfer_id: str) -> None:
         self._new.pop(transfer_id, None)
         self._alarms.pop(transfer_id, None)
 
-    def passed(self, now: float) -> list[_core.TransferState]:
+    def passed(self, now: float) -> list[Admission]:
         """Each is returned again by every call, until its deadline moves or it is removed."""
         passed = []
         while self.next_alarm() <= now:
-            _, state = self._alarms.pop(heapq.heappop(self._heap)[1])
-            if state.deadline <= now:
-                passed.append(state)
+            _, transfer = self._alarms.pop(heapq.heappop(self._heap)[1])
+            if transfer.deadline <= now:
+                passed.append(transfer)
             else:
-                self.set(state, state.deadline)
-        self._new = {state.id: state for state in passed}
+                self.set(transfer, transfer.deadline)
+        self._new = {transfer.id: transfer for transfer in passed}
         return passed
 
     def next_alarm(self) -> float:
         alarms, heap = self._alarms, self._heap
-        for id, state in self._new.items():
-            if id not in alarms or state.deadline < alarms[id][0]:
-                alarms[id] = state.deadline, state
-                heapq.heappush(heap, (state.deadline, id))
+        for id, transfer in self._new.items():
+            if id not in alarms or transfer.deadline < alarms[id][0]:
+                alarms[id] = transfer.deadline, transfer
+                heapq.heappush(heap, (transfer.deadline, id))
         self._new.clear()
         if len(heap) > 2 * len(alarms):
             heap[:] = sorted((at, id) for id, (at, _) in alarms.items())

@@ -9,8 +9,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
-
 from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap, coverage
@@ -29,24 +27,13 @@ from kvxfer.protocol.messages import (
     peer_error,
 )
 from kvxfer.protocol.peer import Peer, Profile
-from kvxfer.protocol.state import ChannelState, PeerState
+from kvxfer.protocol.state import Admission, ChannelState, PeerState
 from kvxfer.util import limits
 
 NoticeKind = _core.NoticeKind
 Phase = _core.Phase
 DRAIN_SECONDS = 1.0
 """How long a failed transfer waits for access to end before it fences the channels."""
-
-
-class Admission(Struct, eq=False):
-    """What the machine adds to a transfer's state."""
-
-    state: _core.TransferState
-    called: bool = False
-    """The caller has a handle on it. Until then, only a peer or a claim has named it."""
-    error: TransferError | None = None
-    retried: tuple[PeerState, ...] = ()
-    """Each peer's part is offered again once."""
 
 
 class Machine(ABC):
@@ -102,7 +89,7 @@ class Machine(ABC):
 
     def renew(self, transfer_id: str, seconds: float) -> None:
         if (admission := self.live.get(transfer_id)) and not admission.error:
-            self._deadlines.set(admission.state, self._now + seconds)
+            self._set_deadline(admission, seconds)
             for peer, part in self._parts(admission):
                 if part.phase is not Phase.DONE:
                     self._send(peer, Renew(transfer_id, seconds))
@@ -110,7 +97,7 @@ class Machine(ABC):
     def keep(self, transfer_id: str, seconds: float) -> None:
         """Like `renew`, but it never brings the deadline forward."""
         if admission := self.live.get(transfer_id):
-            self.renew(transfer_id, max(seconds, admission.state.deadline - self._now))
+            self.renew(transfer_id, max(seconds, admission.deadline - self._now))
 
     def reject(self, transfer_id: str, error: TransferError, tell: Sequence[Peer] = ()) -> None:
         """Fail an id, now or when it comes."""
@@ -147,13 +134,12 @@ class Machine(ABC):
         """Act on the deadlines that have passed, and return a time no later than the next."""
         for peer in self.peers.values():
             peer.tick(self._now)
-        for state in self._deadlines.passed(self._now):
-            admission = self.live[state.id]
+        for admission in self._deadlines.passed(self._now):
             if not admission.error:
-                what = f"transfer {state.id!r} ran out of time {self._waiting_for(admission)}"
-                self.fail(state.id, TransferError("expired", what))
+                what = f"transfer {admission.id!r} ran out of time {self._waiting_for(admission)}"
+                self.fail(admission.id, TransferError("expired", what))
                 continue
-            state.deadline = self._now + DRAIN_SECONDS
+            admission.deadline = self._now + DRAIN_SECONDS
             why = "the data path was cut, as a failed transfer did not stop in time"
             for peer, part in self._parts(admission):
                 if part.accessed and part.channel is not None:
@@ -204,8 +190,7 @@ class Machine(ABC):
         elif isinstance(message, Renew):
             admission = self.live.get(message.id)
             if admission and not admission.error and self._phase(admission, peer) is not None:
-                state = admission.state
-                state.deadline = max(state.deadline, self._now + message.seconds)
+                self._set_deadline(admission, max(admission.deadline - self._now, message.seconds))
         elif isinstance(message, Fail):
             self._on_fail(peer, message)
         elif isinstance(message, Hangup):
@@ -255,16 +240,23 @@ class Machine(ABC):
         self._uncalled.pop(transfer_id, None)
         if not (admission := self.live.get(transfer_id)):
             error = error or self._no_room()
-            self.live[transfer_id] = admission = Admission(self.handshake.open(transfer_id))
+            state = self.handshake.open(transfer_id)
+            self.live[transfer_id] = admission = Admission(transfer_id, state)
         admission.called = True
-        self._deadlines.set(admission.state, self._now + timeout)
+        self._set_deadline(admission, timeout)
         return admission.state, error
 
     def _admit(self, state: _core.TransferState, seconds: float) -> Admission:
         """Admit an id that the caller has no handle on."""
-        self.live[state.id] = self._uncalled[state.id] = admission = Admission(state)
-        self._deadlines.set(state, self._now + seconds)
+        admission = Admission(state.id, state)
+        self.live[admission.id] = self._uncalled[admission.id] = admission
+        self._set_deadline(admission, seconds)
         return admission
+
+    def _set_deadline(self, admission: Admission, seconds: float) -> None:
+        self._deadlines.set(admission, self._now + seconds)
+        if self.profile.sending:
+            self.handshake.set_deadline(admission.state, seconds)
 
     def _phase(self, admission: Admission, peer: Peer) -> Phase | None:
         """None if the peer has no part in the transfer."""
@@ -289,12 +281,11 @@ class Machine(ABC):
         self._send(peer, Fail(transfer_id, error.reason, error.message))
 
     def _failed(self, admission: Admission, error: TransferError, origin: PeerState | None) -> None:
-        state = admission.state
         admission.error = error
-        self._deadlines.set(state, self._now + DRAIN_SECONDS)
+        self._set_deadline(admission, DRAIN_SECONDS)
         for peer, part in self._parts(admission):
             if part.phase is not Phase.DONE and peer is not origin:
-                self._refuse(peer, state.id, error)
+                self._refuse(peer, admission.id, error)
 
     def _last_words(self, peer: Peer, error: TransferError) -> list[Action]:
         """Name the ids that fail with a connection. The peer may not know that they were ours."""

@@ -7,10 +7,11 @@ from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap, coverage
 from kvxfer.protocol.actions import Complete
 from kvxfer.protocol.contents import identity
-from kvxfer.protocol.machine import Admission, Machine
+from kvxfer.protocol.machine import Machine
 from kvxfer.protocol.messages import Message, Renew, Stopped, Want
 from kvxfer.protocol.peer import Peer
 from kvxfer.protocol.requests import ExpectRequest
+from kvxfer.protocol.state import Admission
 
 
 class ReceiveMachine(Machine):
@@ -50,7 +51,7 @@ class ReceiveMachine(Machine):
             return
         state = admission.state
         if self.handshake.view(state).offered:  # until then, only a sender gives it more time
-            self._deadlines.set(state, self._now + seconds)
+            self._set_deadline(admission, seconds)
         for peer in source:
             if self.handshake.join(state, peer.native):
                 self._send(peer, Want(transfer_id, seconds))

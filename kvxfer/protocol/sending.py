@@ -6,9 +6,10 @@ from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol.contents import identity
-from kvxfer.protocol.machine import Admission, Machine
+from kvxfer.protocol.machine import Machine
 from kvxfer.protocol.peer import Peer
 from kvxfer.protocol.requests import SendRequest, Slot
+from kvxfer.protocol.state import Admission
 
 
 class SendMachine(Machine):

@@ -1,9 +1,10 @@
-"""What decisions need to know of a peer and its channels. The handshake has a part of each."""
+"""What the machine knows of channels, peers and transfers. The handshake has a part of each."""
 
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
 
@@ -33,3 +34,17 @@ class PeerState:
     """The one that a sender makes its offers on."""
     setback: str = ""
     """Why the last attempt to reach it failed, to end the message of a transfer that expires."""
+
+
+class Admission(Struct, eq=False):
+    """A transfer that the machine has admitted."""
+
+    id: str
+    state: _core.TransferState
+    deadline: float = 0.0
+    """Only `Deadlines.set` may bring it forward."""
+    called: bool = False
+    """The caller has a handle on it. Until then, only a peer or a claim has named it."""
+    error: TransferError | None = None
+    retried: tuple[PeerState, ...] = ()
+    """Each peer's part is offered again once."""

@@ -2,9 +2,9 @@
 
 import math
 from random import Random
-from types import SimpleNamespace
 
 from kvxfer.protocol.deadlines import Deadlines
+from kvxfer.protocol.state import Admission
 
 
 def test_it_finds_what_a_walk_would_and_keeps_little_else():
@@ -12,7 +12,7 @@ def test_it_finds_what_a_walk_would_and_keeps_little_else():
     for now in range(20_000):
         id, step = str(random.randrange(50)), random.randrange(4)
         if step == 0:
-            state = live.setdefault(id, SimpleNamespace(id=id))
+            state = live.setdefault(id, Admission(id, None))
             deadlines.set(state, now + random.choice([0, 5, 50, 10**9]))
         elif step == 1 and id in live:
             live[id].deadline += random.randrange(50)

@@ -1,14 +1,17 @@
 """Seeded damage to messages and frames. The end that reads them must neither crash nor hang."""
 
 import os
+import threading
 from collections import Counter
 from contextlib import suppress
 from random import Random
 
 import msgpack
 import pytest
+import zmq
 
 from kvxfer import CacheSpec, Network, TransferError
+from kvxfer.control.connection import Connection
 from kvxfer.protocol import codec, messages
 from tests.endpoint.faults.script import FRAME, Script, recording, table
 from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, move, on, resources
@@ -113,25 +116,57 @@ def test_damaged_frames_write_nothing_outside_their_grant(cluster):
     still_serves(cluster, receiver, SPEC, SRC, DST, TOKENS)
 
 
-def start_lying(end, seed):
-    """Damage a third of what this end says about transfers. Setup stays true, as it names ports."""
-    random, end.encode = Random(seed), codec.encode
+class Liar(threading.Thread):
+    """Relays a sender's connection, and damages a third of what one side says about transfers.
 
-    def encode(message):
-        message = msgpack.unpackb(end.encode(message))
-        if "id" not in message or random.random() > 0.33:
-            return end.encode(message)
+    Setup stays true, as it names ports.
+    """
+
+    def __init__(self, receiver_address, side):
+        super().__init__()
+        self._to, self._side, self._random = receiver_address, side, Random(SEED)
+        self._context, self._over = zmq.Context(), threading.Event()
+        self._front = self._context.socket(zmq.ROUTER)
+        self.address = f"127.0.0.1:{self._front.bind_to_random_port('tcp://127.0.0.1')}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+        self.join()
+        self._context.destroy(linger=0)
+
+    def run(self):
+        poller, backs = zmq.Poller(), {}
+        poller.register(self._front, zmq.POLLIN)
+        while not self._over.is_set():
+            for socket, _ in poller.poll(20):
+                if socket is not self._front:
+                    name = next(name for name, back in backs.items() if back is socket)
+                    self._front.send_multipart([name, self._told(socket.recv(), 1)])
+                    continue
+                name, data = socket.recv_multipart()
+                if name not in backs:
+                    backs[name] = self._context.socket(zmq.DEALER)
+                    backs[name].connect(f"tcp://{self._to}")
+                    poller.register(backs[name], zmq.POLLIN)
+                backs[name].send(self._told(data, 0))
+
+    def _told(self, data, side):
+        message = msgpack.unpackb(data)
+        if side != self._side or "id" not in message or self._random.random() > 0.33:
+            return data
         # With every field of every type, so that a changed type gets past the first check.
         others = {"ticket": 1, "skip": 0, "upto": TOKENS, "blocks": table(SRC), "seconds": 1.0}
         others |= {"bytes": 0, "waited": 0.0, "wire": 0.0, "reason": "closed", "message": ""}
-        lie = damaged(message, random)
-        return end.encode(lie if lie.get("type") == message["type"] else others | lie)
-
-    codec.encode = encode
+        lie = damaged(message, self._random)
+        return msgpack.packb(lie if lie.get("type") == message["type"] else others | lie)
 
 
-def stop_lying(end):
-    codec.encode = end.encode
+def keep_messages_on_zmq(end):
+    Connection.add_unix_socket = lambda *_: None
 
 
 def give_up_soon(end, id):
@@ -156,16 +191,16 @@ def test_damaged_transfer_messages_break_neither_end_nor_other_blocks(cluster, l
     sender, receiver = ends = [
         kind(SPEC, network=PATIENT) for kind in (cluster.sender, cluster.receiver)
     ]
-    ends[liar].run(start_lying, SEED)
+    sender.run(keep_messages_on_zmq)
     results = Counter()
-    for id in map(str, range(ROUNDS)):
-        with suppress(TransferError):  # the link that the last lie ended
-            sender.api("connect", receiver.address)
-        receiver.expect(id, DST, TOKENS, timeout=NEVER)
-        sender.run(send_in_two_chunks, id, receiver.address)
-        results.update(end.run(give_up_soon, id) for end in ends)
+    with Liar(receiver.address, liar) as relay:
+        for id in map(str, range(ROUNDS)):
+            with suppress(TransferError):  # the link that the last lie ended
+                sender.api("connect", relay.address)
+            receiver.expect(id, DST, TOKENS, timeout=NEVER)
+            sender.run(send_in_two_chunks, id, relay.address)
+            results.update(end.run(give_up_soon, id) for end in ends)
     assert results["protocol"] and all(end.api("healthy") for end in ends)
-    ends[liar].run(stop_lying)
     receiver.fill(DST, TOKENS)
     assert receiver.holds_only((DST, TOKENS))
     move(cluster.sender(SPEC), receiver, "after", seed=1)

@@ -190,7 +190,7 @@ def cancel_without_waiting(channel, epoch):
 @pytest.mark.parametrize(
     ("mode", "owner", "name", "flaw", "symptom"),
     [
-        (Mode.PULL, Node, "revoke", lambda *_: None, "has wrong data"),
+        (Mode.PULL, Node, "revoke", lambda *_: None, "has wrong data|differs from its source"),
         (Mode.WRITE, Channel, "cancel", cancel_as_if_the_writer_had_stopped, "wrote after"),
         (Mode.STREAM, Channel, "cancel", cancel_without_waiting, "after it was done"),
     ],

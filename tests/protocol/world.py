@@ -148,7 +148,7 @@ class Node:
                 yield self._catch_up
             if self.events:
                 yield lambda: self.events.popleft()()
-            deadlines = (each.state.deadline for each in self.machine.live.values())
+            deadlines = (each.deadline for each in self.machine.live.values())
             if self._ticked_at < self.world.now or any(at <= self.clock() for at in deadlines):
                 yield self._tick
 

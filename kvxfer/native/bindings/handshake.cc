@@ -218,6 +218,7 @@ void bind_handshake(nb::module_& m) {
             return self.give([&](Handshake& each) { return each.open(id).shared_from_this(); });
           },
           "id"_a)
+      .def("set_deadline", input(&Handshake::set_deadline), "state"_a, "seconds"_a)
       .def("join", input(&Handshake::join), "state"_a, "peer"_a)
       .def("add_peer", input(&Handshake::add_peer), "state"_a, "peer"_a)
       .def(

@@ -64,14 +64,12 @@ void bind_state(nb::module_& m) {
       .def_prop_ro("payload", [](const Result& self) { return maybe_bytes(self.payload); })
       .def_ro("waited", &Result::waited)
       .def_ro("wire_seconds", &Result::wire_seconds)
-      .def_ro("ended_at", &Result::ended_at)
+      .def("seconds_since_end",
+           [](const Result& self) { return self.ended_at ? now_ns() * 1e-9 - self.ended_at : 0; })
       .def_ro("spans", &Result::spans)
       .def_ro("exact_windows", &Result::exact_windows);
   nb::class_<TransferState>(m, "TransferState")
       .def_ro("id", &TransferState::id)
-      .def_prop_rw(
-          "deadline", [](const TransferState& self) { return self.deadline.load(); },
-          [](TransferState& self, double deadline) { self.deadline = deadline; })
       .def_ro("result", &TransferState::result);
 }
 

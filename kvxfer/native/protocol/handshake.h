@@ -29,6 +29,7 @@ class Handshake {
   bool join(TransferState& state, PeerState& peer);
   // `join`, and take the part's first step if it can be taken.
   void add_peer(TransferState& state, PeerState& peer);
+  void set_deadline(TransferState& state, double seconds) { state.deadline = now + seconds; }
   virtual void post(TransferState& state, Request request) = 0;
 
   void connect(PeerState& peer, std::shared_ptr<const Layout> layout);

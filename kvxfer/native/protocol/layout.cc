@@ -97,7 +97,9 @@ void Pool::check(const Tables& tables, u32 tokens, u32 skip, u32 upto) const {
     if (table->size() < stop) throw Breach("a block table has too few entries");
     const u32 highest =
         *std::max_element(table->begin() + used.start / group.block_size, table->begin() + stop);
-    if (highest >= num_blocks) throw Breach("a block table has a block that the pool lacks");
+    if (highest < num_blocks) continue;
+    throw Breach("blocks has block " + std::to_string(int(highest)) + ", but the pool has 0 to " +
+                 std::to_string(num_blocks - 1));
   }
 }
 

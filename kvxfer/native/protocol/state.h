@@ -1,4 +1,4 @@
-// A transfer's state at one endpoint. Only the handshake changes it, but for the deadline.
+// A transfer's state at one endpoint. Only the handshake changes it.
 #pragma once
 
 #include <atomic>
@@ -133,7 +133,7 @@ struct Result {
 struct TransferState : std::enable_shared_from_this<TransferState> {
   std::string id;
   u64 serial = 0;
-  std::atomic<double> deadline{0};  // Python's, of which an offer tells the peer
+  double deadline = 0;  // Python acts on it, and an offer tells the peer of it
   std::optional<Request> request;
   double posted_at = 0;
   std::list<PeerTransfer> parts;

@@ -7,43 +7,21 @@ import numpy as np
 import pytest
 
 from kvxfer import CacheSpec, TransferError
-from kvxfer.protocol import codec, messages
-from kvxfer.protocol.handshake import base, receiving
+from kvxfer.protocol.peer import Peer
 from tests.endpoint.faults.support import (
     DST,
     NEVER,
     SPEC,
     SRC,
     TOKENS,
-    WITHOUT_GPU,
     begin,
     move,
     on,
     outcomes,
 )
-from tests.harness.endpoints import Path, until
+from tests.harness.endpoints import Cluster, Path, until
 
 LISTEN = "127.0.0.1:0"
-
-
-def fail_once(end, step):
-    """Make one step of the next transfer run out of memory."""
-    module, name, concerns = {
-        "planning": (base, "plan", lambda *_: True),
-        "reading": (receiving.ReceiveHandshake, "_read_offer", lambda *_: True),
-        "decoding": (codec, "_decode", lambda data: b"offer" in data),
-        "encoding": (codec, "encode", lambda message: isinstance(message, messages.Offer)),
-        "handling": (receiving.ReceiveHandshake, "record", lambda *_: True),
-    }[step]
-    original = getattr(module, name)
-
-    def failing(*args):
-        if not concerns(*args):
-            return original(*args)
-        setattr(module, name, original)
-        raise KeyError("a bug") if step == "handling" else MemoryError
-
-    setattr(module, name, failing)
 
 
 def finish(sender, receiver, id):
@@ -51,52 +29,51 @@ def finish(sender, receiver, id):
     assert outcomes(id, sender, receiver) == ("ok", "ok")
 
 
-@WITHOUT_GPU
-def test_a_lack_of_memory_fails_one_transfer_as_internal(cluster, pair):
-    sender, receiver = pair
-    steps = [(receiver, step) for step in ("planning", "reading", "decoding")]
-    steps.append((sender, "encoding"))
-    if cluster.path.transport != "shm" or cluster.path.private:  # or only the receiver plans
-        steps.append((sender, "planning"))
-    begin(sender, receiver, "bystander", [10, 11, 12], [10, 11, 12])
-    for number, (end, step) in enumerate(steps):
-        end.run(fail_once, step)
-        receiver.expect(id := f"victim {number}", DST, TOKENS, timeout=NEVER)
-        sender.send(id, receiver.address, SRC, TOKENS, timeout=NEVER)
-        sender.ready(id)
-        assert outcomes(id, *pair) == ("internal", "internal"), step
-        assert all("ran out of memory" in each.on(id, "error").message for each in pair)
-    finish(sender, receiver, "bystander")
-    assert receiver.holds([10, 11, 12], TOKENS)
-    move(sender, receiver, "after")
-
-
-def leave_little_memory(end):
+def leave_little_memory(end, more):
     with open("/proc/self/statm") as statm:
         size = int(statm.read().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (size + (32 << 20), -1))
+    resource.setrlimit(resource.RLIMIT_AS, (size + more, -1))
 
 
-@on("tcp")
-def test_a_job_too_large_for_memory_fails_alone(cluster):
+def give_memory_back(end):
+    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+
+
+@pytest.mark.parametrize(
+    ("transport", "victim"),
+    [("tcp", 0), ("tcp", 1), ("shm", 1)],
+    ids=["sender", "receiver", "pull"],
+)
+def test_a_job_too_large_for_memory_fails_alone(transport, victim):
     spec, count = CacheSpec(1, 1, 1, 1, "uint8", v_head_dim=0), 1 << 22
-    sender, receiver = ends = [kind(spec, count + 1) for kind in (cluster.sender, cluster.receiver)]
-    sender.api("connect", receiver.address)
-    receiver.expect("large", table := np.arange(count, dtype=np.int32), count, timeout=NEVER)
-    receiver.expect("bystander", [count], 1, timeout=NEVER)
-    sender.send("bystander", receiver.address, [count], 1, timeout=NEVER)
-    until(lambda: "moving" in str(receiver.api("status")))
-    receiver.run(leave_little_memory)
-    sender.send("large", receiver.address, table, count, timeout=NEVER)
-    assert outcomes("large", *ends) == ("internal", "internal")
-    sender.ready("bystander")
-    assert outcomes("bystander", *ends) == ("ok", "ok")
+    with Cluster(Path(transport)) as cluster:
+        ends = [kind(spec, count + 1) for kind in (cluster.sender, cluster.receiver)]
+        (sender, receiver), table = ends, np.arange(count, dtype=np.int32)
+        receiver.expect("bystander", [count], 1, timeout=NEVER)
+        sender.send("bystander", receiver.address, [count], 1, timeout=NEVER)
+        sender.send("large", receiver.address, table, count, timeout=NEVER)
+        until(lambda: receiver.api("offers") == [("large", count, None)])
+        ends[victim].run(leave_little_memory, 100 << 20)  # enough for a table, but not its segments
+        receiver.expect("large", table, count, timeout=NEVER)
+        assert outcomes("large", *ends) == ("internal", "internal")
+        assert all("ran out of memory" in end.on("large", "error").message for end in ends)
+        ends[victim].run(give_memory_back)
+        sender.ready("bystander")
+        assert outcomes("bystander", *ends) == ("ok", "ok")
+
+
+def fail_at_the_next_channel(end):
+    def failing(*_):
+        Peer.on_open = original
+        raise KeyError("a bug")
+
+    original, Peer.on_open = Peer.on_open, failing
 
 
 @on("tcp")
-def test_a_bug_of_ours_is_not_the_peers_breach(pair):
-    sender, receiver = pair
-    receiver.run(fail_once, "handling")
+def test_a_bug_of_ours_is_not_the_peers_breach(cluster):
+    sender, receiver = cluster.sender(SPEC), cluster.receiver(SPEC)
+    receiver.run(fail_at_the_next_channel)
     sender.send("a", receiver.address, SRC, TOKENS, timeout=NEVER)
     assert sender.outcome("a") == "internal" and "a bug" in sender.on("a", "error").message
     move(sender, receiver, "after")

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvxfer.attached import messages, unix
+from kvxfer.attached.news import FRESH_NS, Completion, News
 from kvxfer.attached.owned_blocks import OwnedBlocks
 from kvxfer.attached.pool import finish_work, map_host, map_pool
 from kvxfer.cache.hostmem import Mapping
@@ -86,17 +86,23 @@ class AttachedEndpoint(Endpoint):
             layers = pool.spec.held_layers
             view = _core.view_table(table[0].map, table[1].map, len(layers))
             self.progress = Progress(view, range(*welcome.slots), layers, self._order)
+        connection = greeted.connection
+        watch = _core.SocketWatch(connection.fileno(), FRESH_NS)
+        self._socket = _core.local_socket(connection.fileno())
+        self._socket.flush_in_background()
         self.callbacks = Callbacks()
         try:
             self.reactor = reactor = Reactor(self.garbled)
         except BaseException:
             self.callbacks.stop()
+            self._socket.close()
             raise
         self._rpc = RpcClient(reactor)
         with reactor:
             self._daemon = LocalConnection(
-                reactor, greeted.connection, self, pool.on_gpu, greeted.unpacker
+                reactor, connection, self, pool.on_gpu, greeted.unpacker, self._socket
             )
+        self._news = News(reactor, self._daemon, watch)
         fd = self._order.events.fd
         reactor.soon(reactor.loop.add_reader, fd, reactor.guarded, self._read_events)
         atexit.register(self.close)
@@ -147,6 +153,9 @@ class AttachedEndpoint(Endpoint):
     def expect(self, request: ExpectRequest) -> Transfer:
         return self._begin(self._expect, request, None)
 
+    def poll(self) -> None:
+        self._news.poll()
+
     def offers(self) -> list[Offer]:
         try:
             return [Offer(*offer) for offer in self._call(messages.Offers())]
@@ -181,6 +190,9 @@ class AttachedEndpoint(Endpoint):
     @property
     def draining(self) -> bool:
         return self._refusal is not None or self.reactor.inherited
+
+    def _new_completion(self) -> Latch:
+        return Completion(self._news)
 
     def _allocate(self, count: int, seconds: float) -> list[int]:
         request = messages.Allocate(count, seconds)
@@ -231,7 +243,6 @@ class AttachedEndpoint(Endpoint):
         what = self._what_crashed()
         self._fail(TransferError("internal", f"{what}: {error!r}"))
         self._daemon.send(messages.Abort())
-        self.reactor.soon(self._daemon.flush)
         log.error(what, exc_info=error)
 
     def hung_up(self) -> None:
@@ -240,7 +251,7 @@ class AttachedEndpoint(Endpoint):
     def gone(self) -> None:
         for handle in list(self._handles.live.values()):
             self._end(handle, self._failure)
-        self._over.set()
+        self.reactor.soon(self._over.set)
 
     # Under the lock.
 
@@ -270,12 +281,14 @@ class AttachedEndpoint(Endpoint):
         blocks = self._owned.check_tables(request.tables, count, request.skip, count)
         if error := self._no_room():
             return self._refuse(request, completion, None, error)
-        mark, arguments = self._order.mark(), (id, tables_to_wire(request.tables), *request[2:7])
+        watcher, stream = self._order.watcher, self._order.current()
+        gated = not _core.stream_is_idle(watcher, stream)
+        arguments = id, tables_to_wire(request.tables), *request[2:7]
         with self.reactor.whole:
             transfer = self._handles.add(self, request, completion)
-            if mark:
-                self._order.waiting[mark] = partial(self._daemon.send, messages.OpenGate(id))
-            self._daemon.send(messages.Expect(arguments, bool(mark), request.priority))
+            self._daemon.send(messages.Expect(arguments, gated, request.priority))
+            if gated:  # second, so that it cannot overtake
+                self._socket.send_after(watcher, stream, encode(messages.OpenGate(id)))
             self._owned.use(id, blocks)
         return transfer
 

@@ -3,27 +3,32 @@
 import os
 import socket
 import struct
+from collections import deque
 from contextlib import suppress
 from typing import Any, Protocol
 
 import msgpack
 
 from kvxfer.control.reactor import Reactor
+from kvxfer.native import _core
 from kvxfer.protocol.codec import encode
 from kvxfer.util.limits import MAX_MESSAGE_BYTES
 
 _SO_PEERPIDFD = 77
-_READ_BYTES = 1 << 16
+_READS_AT_ONCE = 16
 _UNWATCHED_GPU_SECONDS = 5.0
 
 
 class Party(Protocol):
-    """One side of a local connection. Each call comes on the control thread, under the lock."""
+    """One side of a local connection. Each call comes under the lock.
+
+    The first two come on whichever thread reads, and the others on the control thread.
+    """
 
     def received(self, message: Any) -> None:
         """The message is an unchecked map."""
 
-    def garbled(self, error: Exception) -> None:
+    def garbled(self, error: BaseException) -> None:
         """What came is no message, or `received` raised this."""
 
     def hung_up(self) -> None:
@@ -34,7 +39,7 @@ class Party(Protocol):
 
 
 class LocalConnection:
-    """Never blocks. Any thread that holds the lock may call it, but for `flush` and `close`."""
+    """Never blocks. Any thread that holds the lock may call it, but for `close`."""
 
     def __init__(
         self,
@@ -43,6 +48,7 @@ class LocalConnection:
         party: Party,
         on_gpu: bool,
         unpacker: msgpack.Unpacker | None = None,
+        native: _core.LocalSocket | None = None,
     ) -> None:
         connection.setblocking(False)
         self._reactor, self._connection, self._party = reactor, connection, party
@@ -51,29 +57,32 @@ class LocalConnection:
         # A socket closes before a GPU's context does. Where the kernel cannot say when the process
         # has ended, we can only give it time.
         self._grace = _UNWATCHED_GPU_SECONDS if on_gpu else 0.0
-        self._unsent = bytearray()
+        self._socket = native or _core.local_socket(connection.fileno())
+        self.at_end = False
+        """Whether all has been read that will ever come."""
+        self._unread: deque[Any] = deque()
         self._hung_up = self._closed = False
         reactor.soon(self._start)
 
     @property
     def clogged(self) -> bool:
         """The other side has long stopped reading, so nothing that can be refused may be added."""
-        return len(self._unsent) > MAX_MESSAGE_BYTES
+        return self._socket.unsent > MAX_MESSAGE_BYTES
 
     def send(self, message: object) -> None:
-        waiting = bool(self._unsent)
-        self._unsent += encode(message)
-        if not waiting and not self._write():
-            self._reactor.soon(self.flush)
+        if self._socket.send(encode(message)):
+            self._reactor.soon(self._flush)
 
-    def flush(self) -> None:
-        """On the control thread: write what is left, now or when the socket has room."""
-        if not self._closed:
-            loop, fd = self._reactor.loop, self._connection.fileno()
-            if self._write():
-                loop.remove_writer(fd)
-            else:
-                loop.add_writer(fd, self._reactor.guarded, self.flush)
+    def read_here(self) -> None:
+        """Deliver what has come, on this thread. A hang-up is left to the control thread."""
+        try:
+            for _ in range(_READS_AT_ONCE):
+                if self._receive() < _core.LOCAL_READ_BYTES:
+                    break
+        except BaseException as error:
+            self._reactor.soon(self._deliver)  # what this thread has taken from the socket
+            self._party.garbled(error)
+            raise
 
     def answer(self, message: object, descriptors: list[int] | None = None) -> None:
         """Answer the program's greeting. It must be the first message."""
@@ -85,8 +94,8 @@ class LocalConnection:
         """On the control thread, or after it has ended. What the socket cannot take is dropped."""
         if self._closed:
             return
-        self._write()
-        self._closed = True
+        self._socket.close()
+        self._closed = self.at_end = True
         loop, fd = self._reactor.loop, self._connection.fileno()
         if not loop.is_closed():
             loop.remove_reader(fd)
@@ -105,58 +114,53 @@ class LocalConnection:
                 loop.add_reader(self._process, guarded, self._gone)
             self._deliver()
 
-    def _write(self) -> bool:
-        """Return whether nothing is left."""
-        try:
-            while self._unsent:
-                del self._unsent[: self._connection.send(self._unsent, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            return False
-        except OSError:  # reading finds out why
-            self._unsent.clear()
-        return True
+    def _flush(self) -> None:
+        """On the control thread: write what is left, now or when the socket has room."""
+        if not self._closed:
+            loop, fd = self._reactor.loop, self._connection.fileno()
+            if self._socket.flush():
+                loop.remove_writer(fd)
+            else:
+                loop.add_writer(fd, self._reactor.guarded, self._flush)
 
-    def _read(self) -> bool:
-        """Return whether there may be more."""
-        if self._hung_up or self._closed:
-            return False
-        try:
-            data = self._connection.recv(_READ_BYTES)
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
-        if data:
-            self._deliver(data)
-        else:
+    def _read(self) -> None:
+        self._receive()
+        if self.at_end and not (self._hung_up or self._closed):
             if self._process is None:
                 self._reactor.loop.call_later(self._grace, self._reactor.guarded, self._gone)
             self._hang_up()
-        return bool(data)
+
+    def _receive(self) -> int:
+        """Return how many bytes have come."""
+        if self.at_end or (data := self._socket.receive()) is None:
+            return 0
+        self.at_end = not data
+        self._deliver(data)
+        return len(data)
 
     def _deliver(self, data: bytes = b"") -> None:
+        unread = self._unread
         try:
             self._unpacker.feed(data)
-            messages = list(self._unpacker)
+            unread.extend(self._unpacker)
         except Exception as error:
             self._unpacker = new_unpacker()
-            return self._party.garbled(error)
-        for message in messages:
-            if self._closed:
-                return
+            self._party.garbled(error)
+        while unread and not self._closed:
             try:
-                self._party.received(message)
+                self._party.received(unread[0])
             except Exception as error:
                 self._party.garbled(error)
+            unread.popleft()  # only now, so that an interruption loses none
 
     def _hang_up(self) -> None:
         if not (self._hung_up or self._closed):
-            self._hung_up = True
+            self._hung_up = self.at_end = True
             self._reactor.loop.remove_reader(self._connection.fileno())
             self._party.hung_up()
 
     def _gone(self) -> None:
-        while self._read():  # its last words
+        while self._receive():  # its last words
             pass
         self._hang_up()
         if not self._closed:

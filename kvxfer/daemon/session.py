@@ -109,7 +109,7 @@ class Session:
         else:
             self._greet(msgspec.convert(message, messages.Greeting))
 
-    def garbled(self, error: Exception) -> None:
+    def garbled(self, error: BaseException) -> None:
         if not self._error:
             why = f"the daemon refused a message of process {self._pid}: {printable(repr(error))}"
             log.warning("%s", why)

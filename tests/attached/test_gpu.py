@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.attached.holding import gil_held, spin_until
 from tests.attached.services import BLOCKS, LAYERS, move, new_id
 from tests.daemon.processes import report, until
 
@@ -74,6 +75,28 @@ def test_expect_waits_for_the_programs_stream(gpu_pair, torch):
     received.wait(30)
     torch.cuda.synchronize()
     assert holds(decode.cache, target, 119)
+
+
+def test_a_busy_stream_lets_a_transfer_go_on_while_the_program_keeps_the_gil(gpu_pair, torch):
+    prefill, decode = gpu_pair.attach_both()
+    prefill.connect(decode.address)
+    id, source, target = new_id(), prefill.allocate(2), decode.allocate(2)
+    fill(prefill.cache, source, 0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(4 * DELAY)
+        fill(prefill.cache, source, 77)
+        fill(decode.cache, target, 0)
+        with gil_held() as others_ran:
+            received = decode.expect(id, target, 16)
+            sent = prefill.send(id, decode.address, source, 16)
+            for layer in range(LAYERS):
+                sent.ready(layer)
+            busy = not stream.query()
+            others_ran()  # torch may have let them
+            spin_until(lambda: received.done and sent.done)
+            assert busy and not others_ran()
+    assert not (sent.error or received.error) and holds(decode.cache, target, 77)
 
 
 @pytest.mark.parametrize("way", ["free", "close", "free and allocate"])

@@ -18,6 +18,7 @@ from kvxfer.control.remote import Status
 from kvxfer.control.rpc import RpcServer
 from kvxfer.daemon.geometry import pool_spec
 from kvxfer.daemon.node import Node
+from kvxfer.daemon.polling import Polling
 from kvxfer.daemon.session import Service, Session
 from kvxfer.daemon.settings import DECODE_BLOCKS, DecodeSettings
 from kvxfer.endpoint.receiving import ReceivingEndpoint
@@ -66,8 +67,9 @@ class Server:
     def __init__(
         self, node: Node, endpoint: SendingEndpoint | ReceivingEndpoint, listener: socket.socket
     ) -> None:
-        self._service = Service(node, endpoint, SharedPool(node.cache.memory))
         self._endpoint, self._reactor = endpoint, endpoint.reactor
+        pool = SharedPool(node.cache.memory)
+        self._service = Service(node, endpoint, pool, Polling(self._reactor))
         self._sessions = self._service.sessions
         gauge = Gauge("kvxfer_attached_programs", "Programs attached.", registry=node.registry)
         gauge.set_function(lambda: len(self._programs()))

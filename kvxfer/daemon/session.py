@@ -18,6 +18,7 @@ from kvxfer.control.local_connection import LocalConnection
 from kvxfer.control.rpc import Call, RpcServer
 from kvxfer.daemon.allocations import Allocations
 from kvxfer.daemon.node import Node
+from kvxfer.daemon.polling import Polling
 from kvxfer.endpoint.arguments import expect_request, read_addresses, send_request
 from kvxfer.endpoint.receiving import ReceivingEndpoint
 from kvxfer.endpoint.sending import SendingEndpoint
@@ -42,6 +43,7 @@ class Service:
     node: Node
     endpoint: SendingEndpoint | ReceivingEndpoint
     pool: SharedPool
+    polling: Polling
     sessions: set["Session"] = field(default_factory=set)
     free_slots: list[int] = field(
         default_factory=lambda: [*reversed(range(0, MAX_TRANSFERS, SLOTS_AT_ONCE))]
@@ -198,6 +200,7 @@ class Session:
                     self._act_on(*found, message)
 
     def _act_on(self, transfer: Transfer, num_tokens: int, message: messages.Message) -> None:
+        self._service.polling.renew()
         match message:
             case messages.OpenGate() if isinstance(self._endpoint, ReceivingEndpoint):
                 self._endpoint.open_gate(transfer)
@@ -272,10 +275,12 @@ class Session:
         self._transfers[id] = transfer, num_tokens
         self._owned.use(id, blocks)
         self._endpoint.when_done(transfer, partial(self._reactor.guarded, self._ended, transfer))
+        self._service.polling.renew()
 
     def _ended(self, transfer: Transfer) -> None:
-        del self._transfers[transfer.id]
-        self._owned.release(transfer.id)
         facts = transfer.nbytes, transfer.transport, transfer.payload, list(transfer.spans)
         self._program.send(messages.Ended(transfer.id, facts).with_error(transfer.error))
+        del self._transfers[transfer.id]
+        self._owned.release(transfer.id)
+        self._service.polling.renew()
         self._settle()

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 
 from kvxfer.control.local_connection import LocalConnection
 from kvxfer.control.reactor import Reactor
@@ -32,7 +33,9 @@ class News:
             self._read()
 
     def wait(self, completion: Latch, seconds: float) -> None:
-        self._reactor.check_process()
+        self.poll()  # which keeps the GIL
+        if completion.is_set:
+            return
         deadline, turn, waiters = time.monotonic() + seconds, Latch(), self._waiters
         try:
             waiters.append(turn)
@@ -43,13 +46,18 @@ class News:
         finally:
             if turn in waiters:
                 waiters.remove(turn)
-            completion.remove(turn.set)
-            self._wake_first()
-        Latch.wait(completion, max(deadline - time.monotonic(), 0))
+            if waiters:
+                with suppress(IndexError):  # the last has just left too
+                    waiters[0].set()
+            if not completion.is_set:
+                completion.remove(turn.set)
+        if not completion.is_set:
+            Latch.wait(completion, max(deadline - time.monotonic(), 0))
 
     def _watch_for(self, completion: Latch, deadline: float) -> None:
         """Returns early once the socket has ended, as the control thread then does the rest."""
         watch, wake, spin = self._watch, self._watch.wake, POLL_NS
+        watch.reset()
         try:
             completion.add(wake)  # as another thread may read our message
             while not (completion.is_set or self._daemon.at_end):
@@ -60,14 +68,8 @@ class News:
                     return
                 spin = POLL_NS if readable else 0
         finally:
-            completion.remove(wake)
-
-    def _wake_first(self) -> None:
-        try:
-            first = self._waiters[0]
-        except IndexError:
-            return
-        first.set()
+            if not completion.is_set:
+                completion.remove(wake)
 
     def _read(self) -> None:
         # A finalizer may ask in the middle of a step.

@@ -51,6 +51,8 @@ class SocketWatch {
     return entries[0].revents;
   }
 
+  // Forgets a `wake` that was meant for an earlier waiter.
+  void reset() { woken_ = false; }
   // Ends the current `wait`, or else the next.
   void wake() {
     woken_ = true;

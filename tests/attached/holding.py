@@ -1,5 +1,6 @@
 """A program whose calling thread keeps the GIL, or whose control thread is held up."""
 
+import gc
 import sys
 import threading
 import time
@@ -28,10 +29,12 @@ def gil_held():
     sys.setswitchinterval(10 * PATIENCE)
     (thread := threading.Thread(target=witness)).start()
     try:
+        gc.disable()  # as a finalizer may let go of the GIL
         time.sleep(2 * interval)  # a thread that waits for the GIL already has the old interval
         turns.clear()
         yield others_ran
     finally:
+        gc.enable()
         sys.setswitchinterval(interval)
         over.set()
         thread.join()

@@ -10,6 +10,7 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -123,6 +124,25 @@ def test_a_waiter_wakes_when_another_thread_has_ended_its_transfer(pair, only_ne
         with endpoint.reactor:  # as if it had read the message first
             endpoint.received({"type": "ended", "id": received.id})
         waiting.result(PATIENCE / 3)
+
+
+def test_a_waiter_gives_the_gil_up_once_for_each_transfer(pair, only_news_wakes):
+    decode, woken = pair.attach("decode"), []
+    watch = decode._endpoint._news._watch
+
+    def wait(*times):
+        received.cancel()
+        woken.append(watch.wait(*times))
+        return woken[-1]
+
+    others = {name: getattr(watch, name) for name in ("readable", "reset", "wake")}
+    decode._endpoint._news._watch = SimpleNamespace(wait=wait, **others)
+    blocks = decode.allocate(1)
+    with control_threads_held(decode):
+        for _ in range(3):
+            received = decode.expect(new_id(), blocks, 8)
+            assert failure(received).reason == "cancelled"
+    assert woken == [True] * 3
 
 
 def test_a_wait_that_times_out_leaves_nothing_behind(pair):

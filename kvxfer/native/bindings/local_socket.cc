@@ -62,6 +62,7 @@ void bind_local_socket(nb::module_& m) {
   nb::class_<SocketWatch>(m, "SocketWatch", nb::type_slots(slots))
       .def(nb::init<int, i64>(), "fd"_a, "fresh_ns"_a)
       .def("readable", &SocketWatch::readable)
+      .def("reset", &SocketWatch::reset)
       .def("wake", &SocketWatch::wake);
 }
 

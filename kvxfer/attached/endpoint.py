@@ -282,7 +282,7 @@ class AttachedEndpoint(Endpoint):
         if error := self._no_room():
             return self._refuse(request, completion, None, error)
         watcher, stream = self._order.watcher, self._order.current()
-        gated = not _core.stream_is_idle(watcher, stream)
+        gated = not watcher.idle(stream)
         arguments = id, tables_to_wire(request.tables), *request[2:7]
         with self.reactor.whole:
             transfer = self._handles.add(self, request, completion)

@@ -283,4 +283,5 @@ class Session:
         del self._transfers[transfer.id]
         self._owned.release(transfer.id)
         self._service.polling.renew()
-        self._settle()
+        if self._error:  # any thread may end a transfer, but only the control thread a session
+            self._reactor.soon(self._settle)

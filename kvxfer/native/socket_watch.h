@@ -31,17 +31,13 @@ class SocketWatch {
   }
 
   // For one thread at a time. Returns whether the socket is readable; `wake` or a signal ends it
-  // too. A core that has gone to sleep takes 50 to 100 us to wake, so it spins first.
+  // too. It spins first.
   bool wait(i64 spin_ns, i64 limit_ns) {
-    i64 now = now_ns();
-    const i64 deadline = now + limit_ns;
-    for (const i64 until = std::min(now + spin_ns, deadline); now < until && !woken_;) {
-      if (look()) return true;
-      sched_yield();
-      const i64 before = std::exchange(now, now_ns());
-      if (now - before > kDisplacedNs) break;
-    }
-    const i64 left = std::max<i64>(deadline - now, 0);
+    const i64 deadline = now_ns() + limit_ns;
+    bool readable = false;
+    spin_until(std::min(spin_ns, limit_ns), [&] { return (readable = look()) || woken_; });
+    if (readable) return true;
+    const i64 left = std::max<i64>(deadline - now_ns(), 0);
     const timespec limit{left / (1000 * kMillisecond), left % (1000 * kMillisecond)};
     pollfd entries[] = {{fd_, POLLIN, 0}, {wake_fd_, POLLIN, 0}};
     sleeping_ = true;
@@ -60,8 +56,6 @@ class SocketWatch {
   }
 
  private:
-  static constexpr i64 kDisplacedNs = 100'000;  // another thread wants the core
-
   bool look() const {
     pollfd entry{fd_, POLLIN, 0};
     return poll(&entry, 1, 0) > 0;

@@ -3,7 +3,7 @@
 // With cold caches, the numpy calls that would keep those books take longer than the rest of a call
 // of `expect`. Each method takes block ids as a buffer of int32, and passes over those that the
 // pool lacks. The GIL guards the counts.
-#include "bindings/block_counts.h"
+#include "bindings/bindings.h"
 
 #include <cstdlib>
 #include <memory>

@@ -56,9 +56,6 @@ void bind_local_socket(nb::module_& m) {
       .def("receive", &receive)
       .def("close", &LocalSocket::close);
   m.def("local_socket", [](int fd) { return std::make_shared<LocalSocket>(fd); }, "fd"_a);
-  m.def(
-      "stream_is_idle", [](StreamWatcher& watcher, u64 stream) { return watcher.idle(stream); },
-      "watcher"_a, "stream"_a);
   nb::class_<SocketWatch>(m, "SocketWatch", nb::type_slots(slots))
       .def(nb::init<int, i64>(), "fd"_a, "fresh_ns"_a)
       .def("readable", &SocketWatch::readable)

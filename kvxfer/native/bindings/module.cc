@@ -79,9 +79,10 @@ void bind_progress(nb::module_& m) {
 
 NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // an endpoint that is never closed is the user's business
-  for (auto bind : {bind_events, bind_device, bind_progress, bind_planner, bind_workers,
-                    bind_channel, bind_rdma, bind_layout, bind_messenger, bind_states,
-                    bind_handshake, bind_lock, bind_with_block}) {
+  for (auto bind :
+       {bind_events, bind_device, bind_progress, bind_planner, bind_workers, bind_channel,
+        bind_rdma, bind_layout, bind_messenger, bind_states, bind_handshake, bind_local_socket,
+        bind_block_counts, bind_lock, bind_with_block}) {
     bind(m);
   }
 }

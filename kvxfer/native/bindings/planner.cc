@@ -5,7 +5,6 @@
 #include <stdexcept>
 
 #include "bindings/bindings.h"
-#include "bindings/block_counts.h"
 
 namespace kvxfer {
 namespace {
@@ -69,7 +68,6 @@ std::optional<nb::bytes> narrow(nb::handle table, u32 start, u32 stop, u64 num_b
 
 void bind_planner(nb::module_& m) {
   m.def("narrow", &narrow, "table"_a.none(), "start"_a, "stop"_a, "num_blocks"_a);
-  bind_block_counts(m);
 }
 
 }  // namespace kvxfer

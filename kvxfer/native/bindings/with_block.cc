@@ -29,10 +29,7 @@ nb::object as_method(PyMethodDef& definition) {
 
 }  // namespace
 
-void bind_local_socket(nb::module_& m);
-
 void bind_with_block(nb::module_& m) {
-  bind_local_socket(m);
   m.def("with_block_methods", [] {
     static PyMethodDef enters{"__enter__", enter, METH_O, nullptr};
     static PyMethodDef leaves{"__exit__", PyCFunction((void*)leave), METH_FASTCALL, nullptr};

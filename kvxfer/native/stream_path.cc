@@ -19,6 +19,15 @@ struct Staged {
   Completion copy;                 // between the pool and that buffer
 };
 
+// A lack of memory costs this channel, and not the endpoint with all its other peers.
+std::unique_ptr<Buffer> take_buffer(const Channel& channel) {
+  try {
+    return std::make_unique<Buffer>(channel.device(), channel.tuning().packed_bytes);
+  } catch (const std::exception& error) {
+    throw WorkerError(kBroken, std::string("no memory for a bounce buffer: ") + error.what());
+  }
+}
+
 class StreamPath : public Path {
  public:
   StreamPath(const Channel& channel, std::unique_ptr<Pipe> pipe)
@@ -36,8 +45,7 @@ class StreamPath : public Path {
   Staged& stage(const Channel& channel, Slice slice) {
     Staged& staged = staged_.emplace_back(Staged{std::move(slice), nullptr, {}});
     if (!staged.slice.packed) return staged;
-    if (!spare_) spare_ = std::make_unique<Buffer>(channel.device(), channel.tuning().packed_bytes);
-    staged.buffer = std::move(spare_);
+    staged.buffer = spare_ ? std::move(spare_) : take_buffer(channel);
     return staged;
   }
 

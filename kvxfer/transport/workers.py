@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+from kvxfer.errors import SetupError
 from kvxfer.native import _core
 from kvxfer.transport import tuning
 from kvxfer.transport.progress_table import ProgressTable
@@ -17,13 +18,17 @@ class Workers(ExitStack):
         table: ProgressTable | None = None,
     ) -> None:
         super().__init__()
-        self.pool = _core.WorkerPool(tuning.pool(), device, events)
-        self.callback(self.pool.close)
         self.watch: _core.ProgressWatch | None = None
         """Tells the workers of the layers that our own table publishes."""
         self.doorbell = 0
         """The one that it waits on."""
-        if table:
-            self.doorbell = table.take_doorbell(self)
-            self.watch = _core.ProgressWatch(self.pool, table.native, self.doorbell, tuning.SPIN_NS)
-            self.callback(self.watch.close)
+        try:
+            self.pool = pool = _core.WorkerPool(tuning.pool(), device, events)
+            self.callback(pool.close)
+            if table:
+                self.doorbell = table.take_doorbell(self)
+                self.watch = _core.ProgressWatch(pool, table.native, self.doorbell, tuning.SPIN_NS)
+                self.callback(self.watch.close)
+        except RuntimeError as error:  # no thread, descriptor or GPU memory is left
+            self.close()
+            raise SetupError(f"cannot start an endpoint's workers: {error}") from None

@@ -164,7 +164,9 @@ class Transfer:
             self._awaited_by[callback] = hook = awaiting.on_this_loop(callback, self)
             if not self._when_done(hook):
                 hook()
-        elif not self._when_done(partial(self._owner.callbacks.put, (callback, self))):
+        elif self._completion.is_set or not self._when_done(
+            partial(self._owner.callbacks.put, (callback, self))
+        ):
             callback(self)
 
     if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import signal
+import sys
 import threading
 
 import pytest
@@ -69,9 +70,12 @@ def interrupt_the_leaving(end, id):
         """Repeatedly, as Python misses a signal that comes just before it blocks."""
         until(lambda: handled or signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
 
+    def main_thread_waits():
+        return sys._current_frames()[threading.main_thread().ident].f_code.co_name == "wait"
+
     def cancel_late(transfer):
         end.end._endpoint.cancel = cancel
-        reactor.soon(lambda: interrupt(until(lambda: transfer._completion._hooks)))
+        reactor.soon(lambda: interrupt(until(main_thread_waits)))
         reactor.soon(cancel, transfer)
 
     cancel, end.end._endpoint.cancel = end.end._endpoint.cancel, cancel_late

@@ -275,7 +275,8 @@ class Soak:
         if len(request.outcomes) == 2:
             sent, received = map(request.outcomes.get, self.requests.pop(name).ends)
             self.outcomes[received] += 1
-            if sent == "ok" and received not in ("ok", *UNSEEN):
+            # The control tells no peer of a failure, and is to be caught by its bytes.
+            if sent == "ok" and received not in ("ok", *UNSEEN) and self.options.fencing:
                 self.wrong.append(f"{name} succeeded at its sender, but ended as {received}")
 
     def _settle(self):

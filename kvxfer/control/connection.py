@@ -124,8 +124,8 @@ class Connection:
                 self.breach(mail.data.decode())
             case MailKind.LOST:
                 self.close(TransferError("peer_lost", f"messages from {self.address} were lost"))
-            case MailKind.STUCK:
-                self.disconnected()
+            case MailKind.STUCK:  # later, as that reads the mail, which may have one for each peer
+                self._messenger.reactor.soon(self.disconnected)
             case MailKind.FAILED:
                 self.close(own_error(RuntimeError(mail.data.decode(errors="replace"))))
         if mail.waits and self._link:

@@ -8,7 +8,19 @@ from kvxfer import CacheSpec, Network
 from kvxfer.control import manager, zmq_socket
 from kvxfer.util import limits
 from tests.endpoint.faults.script import Script
-from tests.endpoint.faults.support import DST, NEVER, SPEC, SRC, TOKENS, begin, move, on, outcomes
+from tests.endpoint.faults.support import (
+    DST,
+    NEVER,
+    SPEC,
+    SRC,
+    TOKENS,
+    begin,
+    go_deaf,
+    hear_again,
+    move,
+    on,
+    outcomes,
+)
 from tests.harness.endpoints import until
 
 TINY = CacheSpec(1, 1, 1, 16, "uint8")
@@ -66,6 +78,19 @@ def test_256_peers_are_served_and_one_past_the_limit_is_told_so(cluster):
         assert late.outcome("b") == "limit" and "257 peers" in late.on("b", "error").message
     until(lambda: receiver.metric("kvxfer_peers") == 1)
     move(late, receiver, "c")
+
+
+@on("tcp")
+def test_hundreds_of_peers_may_vanish_between_two_heartbeats(cluster):
+    sender = cluster.sender(SPEC)
+    receiver = cluster.receiver(SPEC, network=Network(peer_timeout=NEVER))
+    with ExitStack() as stack:
+        for _ in range(300):
+            assert stack.enter_context(Script(receiver.address)).hello(SPEC)["type"] == "hello"
+        receiver.run(go_deaf)
+    receiver.run(hear_again)
+    until(lambda: not receiver.metric("kvxfer_peers"))
+    move(sender, receiver, "a")
 
 
 @on("tcp")

@@ -116,6 +116,8 @@ class Peer(PeerState):
         self.channels[channel.number], self.setback = channel, ""
         if self._building.pop(channel.number) or not self.is_open:
             self.close_channel(channel.number, "it broke while it was being built")
+            if self._ours.sending and self.has_transfers and not self.current:
+                self.propose_channel()  # those that wait for one have asked already
         elif self.current and channel.merit <= self.current.merit:
             self.current.degraded = channel.degraded
             self.close_channel(channel.number, "it is no better than the one in use")

@@ -363,6 +363,8 @@ class Machine(ABC):
         if not admission:
             self._refused.pop(state, None)
             return
+        if state.aborted and not admission.error:  # an exception has cut `_failed` short
+            admission.error = TransferError("internal", "the reason for the failure was lost")
         del self.live[transfer_id]
         self._deadlines.remove(transfer_id)
         self._remember(transfer_id, admission.error)

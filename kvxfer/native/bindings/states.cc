@@ -70,6 +70,7 @@ void bind_state(nb::module_& m) {
       .def_ro("exact_windows", &Result::exact_windows);
   nb::class_<TransferState>(m, "TransferState")
       .def_ro("id", &TransferState::id)
+      .def_ro("aborted", &TransferState::aborted)
       .def_ro("result", &TransferState::result);
 }
 

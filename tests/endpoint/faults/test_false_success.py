@@ -3,6 +3,7 @@
 import pytest
 
 from kvxfer import CacheGroup, CacheSpec
+from kvxfer.protocol import machine
 from tests.endpoint.faults.support import (
     DST,
     LAYER_BYTES,
@@ -16,6 +17,7 @@ from tests.endpoint.faults.support import (
     go_deaf,
     hear_again,
     move,
+    on,
     outcomes,
 )
 from tests.harness.endpoints import until
@@ -85,3 +87,19 @@ def test_of_two_senders_with_one_id_the_first_is_taken_and_an_old_try_cannot_tou
     first.ready("try-1", [3])
     first.run(hear_again)
     assert first.outcome("try-1") != "ok" and receiver.holds_only((DST, TOKENS, 3))
+
+
+def lose_the_reasons(end):
+    def run_out_of_memory(*_):
+        raise MemoryError
+
+    machine.handshake_error = run_out_of_memory
+
+
+@on("tcp")
+def test_a_failure_whose_reason_is_lost_in_a_crash_is_still_a_failure(pair):
+    sender, receiver = pair
+    receiver.run(lose_the_reasons)
+    receiver.expect("a", DST, TOKENS, tag=1)
+    sender.send("a", receiver.address, SRC, TOKENS, tag=2)
+    assert outcomes("a", sender, receiver) == ("internal", "internal")

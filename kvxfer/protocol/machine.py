@@ -60,6 +60,7 @@ class Machine(ABC):
         self._uncalled: dict[str, Admission] = {}  # of `live`
         self._actions: deque[Action] = deque()
         self._notices: deque[_core.Notice] = deque()
+        self._heeding = False
         self._refused: dict[
             _core.TransferState, TransferError
         ] = {}  # not admitted, and about to end
@@ -69,16 +70,27 @@ class Machine(ABC):
         self._now = now
 
     def carry_out(self, handlers: Mapping[type, Callable[[Any], object]]) -> None:
-        """Pass each action that is due to the handler of its class, which may give inputs."""
+        """Pass each action that is due to the handler of its class, which may give inputs.
+
+        It takes notices only once, or a flood would keep it here. The control thread hears of
+        later ones. A handler's own call leaves the notices alone, or each would nest one deeper.
+        """
         actions, notices = self._actions, self._notices
-        while actions or notices or self.handshake.has_notices:
-            if actions:
-                action = actions.popleft()
-                handlers[type(action)](action)
-            elif notices:
+        while actions:
+            action = actions.popleft()
+            handlers[type(action)](action)
+        if self._heeding or not (notices or self.handshake.has_notices):
+            return
+        try:
+            self._heeding = True
+            notices += self.handshake.take_notices()
+            while notices:
                 self._heed(notices.popleft())
-            else:
-                notices += self.handshake.take_notices()
+                while actions:
+                    action = actions.popleft()
+                    handlers[type(action)](action)
+        finally:
+            self._heeding = False
 
     # From the caller.
 

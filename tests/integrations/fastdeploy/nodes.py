@@ -11,7 +11,7 @@ import numpy as np
 
 from kvxfer.gpu.driver import call, on_device
 from kvxfer.integrations.fastdeploy import FOLDER
-from tests.harness.endpoints import Remote
+from tests.harness.endpoints import Remote, until
 
 HOST = "127.0.0.1"
 POISON = 0xEE
@@ -98,9 +98,16 @@ class Node:
     def write(self, port, *arguments):
         return self.comm.write_cache(HOST, port, *arguments)
 
-    def write_together(self, writes):
-        with ThreadPoolExecutor(8) as threads:
+    def write_together(self, writes, at_once=8):
+        with ThreadPoolExecutor(at_once) as threads:
             return list(threads.map(lambda each: self.write(*each), writes))
+
+    def go_deaf(self):
+        self.comm._endpoint.reactor.__enter__()
+
+    def hear_again(self, offers):
+        until(lambda: len(self.comm._endpoint._handshake) == offers)
+        self.comm._endpoint.reactor.__exit__()
 
     def peers(self):
         return self.comm._endpoint.status()["peers"]

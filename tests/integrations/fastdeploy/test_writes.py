@@ -1,5 +1,7 @@
 """Writes between processes. Every byte of decode's memory is compared, guards included."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -100,6 +102,17 @@ def test_threads_write_to_two_decodes_at_once(nodes):
     assert prefill.write_together([writes[i] for i in random.permutation(48)]) == [0] * 48
     for decode, contents in expected.items():
         assert np.array_equal(decode.contents(), contents)
+
+
+def test_decode_takes_hundreds_of_writes_that_came_while_it_was_busy(local):
+    pool = Pool((64, 64, 0, 0), layers=1, blocks=200)
+    prefill, decode = local.pair(pool)
+    writes = [(decode.at, [block], [block], 0) for block in range(pool.blocks)]
+    decode.go_deaf()
+    with ThreadPoolExecutor() as threads:
+        written = threads.submit(prefill.write_together, writes, len(writes))
+        decode.hear_again(len(writes))
+        assert written.result() == [0] * len(writes), prefill.logged()
 
 
 def test_a_restarted_decode_is_written_only_after_a_new_connect(nodes):

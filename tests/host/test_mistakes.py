@@ -5,6 +5,7 @@ import inspect
 import signal
 import sys
 import threading
+import traceback
 
 import pytest
 
@@ -71,7 +72,8 @@ def interrupt_the_leaving(end, id):
         until(lambda: handled or signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
 
     def main_thread_waits():
-        return sys._current_frames()[threading.main_thread().ident].f_code.co_name == "wait"
+        stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+        return any(frame.f_code.co_name == "wait" for frame, _ in stack)
 
     def cancel_late(transfer):
         end.end._endpoint.cancel = cancel

@@ -79,7 +79,7 @@ void bind_channel(nb::module_& m) {
           nb::gil_scoped_release unlocked;
           self.stop();
         }
-        self.free_paths();  // the GIL keeps `start` and `append` out meanwhile
+        self.free_paths();  // a ring's mapping is Python's
       });
 }
 

@@ -38,10 +38,11 @@ class Completion(Latch):
     def wait(self, seconds: float = threading.TIMEOUT_MAX) -> bool:
         deadline = time.monotonic() + seconds
         spin_ns = cores.POLL_NS if seconds > _SHORT_WAIT_SECONDS else 0
-        while not self.ending.wait(spin_ns, min(seconds, _LONGEST_SLEEP_SECONDS)):
+        first = True
+        while not self.ending.wait(spin_ns, min(seconds, _LONGEST_SLEEP_SECONDS), first):
             if (seconds := deadline - time.monotonic()) <= 0:
                 return False
-            spin_ns = 0
+            first = False
         if not (self.is_set or self._reactor.held):
             self._reactor.run(self._catch_up)
         return self.is_set or super().wait(max(deadline - time.monotonic(), 0))

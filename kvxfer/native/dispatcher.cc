@@ -93,6 +93,8 @@ void Dispatcher::run(actions::StartJob& start) {
     });
   };
   try {
+    const auto part = channel.jobs.find(start.epoch);
+    if (part != channel.jobs.end()) part->second->state.request->ending->stir();
     channel.channel->start(start.epoch, start.totals, start.slot, start.generation, start.layer,
                            start.priority, ended);
   } catch (const std::exception& error) {

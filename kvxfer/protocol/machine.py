@@ -61,9 +61,8 @@ class Machine(ABC):
         self._actions: deque[Action] = deque()
         self._notices: deque[_core.Notice] = deque()
         self._heeding = False
-        self._refused: dict[
-            _core.TransferState, TransferError
-        ] = {}  # not admitted, and about to end
+        # Those that were not admitted, and are about to end.
+        self._refused: dict[_core.TransferState, TransferError] = {}
         self._ended: OrderedDict[str, TransferError | None] = OrderedDict()
 
     def set_time(self, now: float) -> None:

@@ -9,12 +9,12 @@ namespace {
 
 // By Python's own calling convention, for the reason that lock.cc gives.
 PyObject* wait(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (count != 2) return PyErr_BadArgument(), nullptr;
+  if (count != 3) return PyErr_BadArgument(), nullptr;
   const i64 spin_ns = PyLong_AsLongLong(args[0]);
   const double seconds = PyFloat_AsDouble(args[1]);
   if (PyErr_Occurred()) return nullptr;
   PyThreadState* const state = PyEval_SaveThread();
-  const bool set = nb::inst_ptr<Ending>(self)->wait(spin_ns, seconds * 1e9);
+  const bool set = nb::inst_ptr<Ending>(self)->wait(spin_ns, seconds * 1e9, args[2] == Py_True);
   PyEval_RestoreThread(state);
   return PyBool_FromLong(set);
 }

@@ -80,7 +80,7 @@ std::shared_ptr<Job> Channel::start(u64 epoch, const std::vector<u32>& totals, u
   return job;
 }
 
-void Channel::append(u64 epoch, u32 overlap, const Segment* segments, u32 count) {
+void Channel::append(u64 epoch, u32 overlap, const Segment* segments, u32 count, bool may_copy) {
   Lock lock(pool_->mutex);
   const auto found = jobs_.find(epoch);
   if (!count || found == jobs_.end()) return;
@@ -92,7 +92,8 @@ void Channel::append(u64 epoch, u32 overlap, const Segment* segments, u32 count)
   Table& table = job.tables[overlap];
   table.known += count, table.packed = added.packed;
   if (!watch_ || !job.live) return;
-  if (job.tables.size() == 1 && added.job_bytes <= tuning().inline_bytes) copy_inline(job, lock);
+  const bool small = job.tables.size() == 1 && added.job_bytes <= tuning().inline_bytes;
+  if (small && may_copy) copy_inline(job, lock);
   refresh(job);
   if (!job.queued) return;
   lock.unlock();
@@ -155,7 +156,7 @@ PathState& Channel::next_turn(std::optional<Slice>& slice) {
     PathState& path = *paths_[last_path_ = (last_path_ + 1) % paths_.size()];
     const bool fed = path.wish.hungry && path.wish.held == fewest && !queue_.empty();
     if (path.running || path.failed || !(fed || path.due)) continue;
-    if (fed) slice = take(queue_.pop(tuning().in_turns && path.wish.held));
+    if (fed) slice = take(queue_.pop());
     return path;
   }
 }

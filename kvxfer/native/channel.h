@@ -22,8 +22,8 @@ class Channel {
   // all.
   std::shared_ptr<Job> start(u64 epoch, const std::vector<u32>& totals, u32 slot, u64 generation,
                              int layer, i64 priority, decltype(Job::on_end) on_end);
-  // One thread at a time. The job may end on this one.
-  void append(u64 epoch, u32 overlap, const Segment* segments, u32 count);
+  // One thread at a time. If it `may_copy`, a small job may move and end on this one.
+  void append(u64 epoch, u32 overlap, const Segment* segments, u32 count, bool may_copy);
   // Returns the job if it has stopped, in place of its `on_end`. Otherwise that is called, or was.
   std::shared_ptr<Job> cancel(u64 epoch);
   void stop();  // returns when nothing of it touches the pool

@@ -108,7 +108,9 @@ void Dispatcher::run(actions::AddSegments& more) {
   if (!channel.is_open || !channel.jobs.count(more.epoch)) return;
   try {
     const std::vector<Segment> segments = more.plan();
-    channel.channel->append(more.epoch, more.overlap, segments.data(), segments.size());
+    // A caller's thread has the GIL, which a copy would keep from the next call.
+    const bool may_copy = wiring_->messenger->is_this_thread();
+    channel.channel->append(more.epoch, more.overlap, segments.data(), segments.size(), may_copy);
   } catch (const std::exception& error) {
     handshake_->job_failed(channel, more.epoch, own_failure(error));
     // Before a grant leaves, or the sender's frames would seem to lie outside it.

@@ -31,12 +31,9 @@ class JobQueue {
     job.queued.reset();
   }
 
-  // With `in_turns`, how much a job has left does not count.
-  Job& pop(bool in_turns) {
-    Job* const longest = waiting_.front();
-    const bool its_turn =
-        (patience_ && ++turns_ % patience_ == 0) || (in_turns && longest->priority == priority());
-    Job& job = its_turn ? *longest : **ranked_.begin();
+  Job& pop() {
+    const bool ranked = !patience_ || ++turns_ % patience_;
+    Job& job = ranked ? **ranked_.begin() : *waiting_.front();
     remove(job);
     return job;
   }

@@ -11,10 +11,9 @@ struct Tuning {
   u64 direct_bytes;  // the most in one direct slice; at least one segment of one layer
   u64 packed_bytes;  // the same for a packed slice
   u64 pack_below;    // pack when the mean fragment has fewer bytes
-  u64 inline_bytes;  // a host job up to this size is copied by `append`, if it is published
+  u64 inline_bytes;  // a host job up to this size is copied by the messenger, if it is published
   i64 spin_ns;       // how long a path looks for its peer's next move before it waits for a signal
   u32 depth;         // the slices that one path gives a GPU to copy at once
-  bool in_turns;     // a path with slices in flight serves equal priorities in turns
   // An RDMA path's bytes in flight grow with each quick credit, and halve with each slow one.
   u64 least_window, most_window;
   i64 quick_credit_ns, slow_credit_ns;

@@ -46,7 +46,7 @@ def pull_on_gpu(layout: LayoutMap) -> _core.Tuning:
 
     Three keep the GPU busy. With more, layers would leave one by one instead of together.
     """
-    return _fit(layout, 256 * _MIB, depth=3, in_turns=True)
+    return _fit(layout, 256 * _MIB, depth=3)
 
 
 def checksum_only(layout: LayoutMap) -> _core.Tuning:

@@ -13,7 +13,7 @@ import pytest
 from kvxfer import CacheSpec, Network
 from tests.harness.endpoints import PATIENCE, Cluster, Path, until
 
-SPEC = CacheSpec(2, 2, 1024, 16, "float16")  # too large to be copied by the thread that plans it
+SPEC = CacheSpec(2, 2, 1024, 16, "float16")  # too large to be copied by the messenger
 SRC, DST, TOKENS, SKIP = [5, 1, 3], [2, 7, 4], 48, 3
 PATIENT = Network(peer_timeout=10 * PATIENCE)  # heartbeats are Python's
 SENDER, RECEIVER = 0, 1

@@ -14,10 +14,10 @@ void bind_channel(nb::module_& m) {
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<u32, u32, std::vector<Plane>>(), "overlap"_a, "watermark"_a, "planes"_a);
   nb::class_<Tuning>(m, "Tuning")
-      .def(nb::init<u64, u64, u64, u64, i64, u32, bool, u64, u64, i64, i64>(), "direct_bytes"_a,
+      .def(nb::init<u64, u64, u64, u64, i64, u32, u64, u64, i64, i64>(), "direct_bytes"_a,
            "packed_bytes"_a, "pack_below"_a = 0, "inline_bytes"_a = 0, "spin_ns"_a = 0,
-           "depth"_a = 0, "in_turns"_a = false, "least_window"_a = 0, "most_window"_a = 0,
-           "quick_credit_ns"_a = 0, "slow_credit_ns"_a = 0);
+           "depth"_a = 0, "least_window"_a = 0, "most_window"_a = 0, "quick_credit_ns"_a = 0,
+           "slow_credit_ns"_a = 0);
   nb::class_<Counters>(m, "Counters")
       .def_ro("nbytes", &Counters::nbytes)
       .def_ro("direct", &Counters::direct)
@@ -69,7 +69,7 @@ void bind_channel(nb::module_& m) {
           "append",
           [](Channel& self, u64 epoch, u32 overlap, nb::handle plan) {
             const Numbers segments(plan);
-            self.append(epoch, overlap, segments.data<Segment>(), segments.count<Segment>());
+            self.append(epoch, overlap, segments.data<Segment>(), segments.count<Segment>(), true);
           },
           "epoch"_a, "overlap"_a, "segments"_a)
       .def("cancel", &Channel::cancel, "epoch"_a)

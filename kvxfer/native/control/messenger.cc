@@ -37,6 +37,7 @@ Messenger::Messenger(i64 spin_ns) : spin_ns_(spin_ns) {
         post({Mail::kFailed, 0, error.what()});
       }
     });
+    thread_id_ = thread_.get_id();
     pthread_setname_np(thread_.native_handle(), "kvxfer-messages");
   } catch (...) {
     stop();
@@ -138,7 +139,7 @@ void Messenger::remove_port(Port& port) {
 void Messenger::mark_unread(Port& port) {
   if (std::exchange(port.unread, true)) return;
   unread_.push_back(port.shared_from_this());
-  if (std::this_thread::get_id() != thread_.get_id()) kick();
+  if (!is_this_thread()) kick();
 }
 
 std::shared_ptr<Link> Messenger::open_link(Port& port, const std::string& name,

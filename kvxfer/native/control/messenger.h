@@ -71,6 +71,7 @@ class Messenger {
   std::optional<Mail> take();
 
   // For the handshake's owner.
+  bool is_this_thread() const { return std::this_thread::get_id() == thread_id_; }
   void alert();
   void stay_awake();                // news is due
   std::function<bool()> congested;  // no more is read while it says so
@@ -98,6 +99,7 @@ class Messenger {
   i64 awake_until_ = 0;
   const Port* reading_ = nullptr;
   bool alerted_ = false, asleep_ = false, stopping_ = false;
+  std::thread::id thread_id_;
   std::thread thread_;
 };
 

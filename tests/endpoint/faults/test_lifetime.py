@@ -160,7 +160,8 @@ def test_a_request_of_three_senders_ends_with_the_last_and_one_failure_fences_al
     with pytest.raises(ValueError, match="being written"):
         receiver.expect("next", DST, TOKENS)
     stages[0].ready("a")
-    assert receiver.outcome("a") == "ok" and receiver.holds_only((DST, TOKENS, 1))
+    assert outcomes("a", stages[0], receiver) == ("ok", "ok")
+    assert receiver.holds_only((DST, TOKENS, 1))
     assert receiver.metric("kvxfer_bytes_total") == 6 * LAYER_BYTES  # no byte came twice
 
     start("b", 2)

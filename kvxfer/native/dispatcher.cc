@@ -50,6 +50,8 @@ std::vector<Notice> Dispatcher::take_notices() {
 
 // An action may give an input, which then carries out the rest.
 void Dispatcher::carry_out() {
+  // Before an acknowledgement leaves, so that whoever hears of it finds our side ended too.
+  if (!handshake_->notices.empty()) has_notices_ = true;
   for (auto& actions = handshake_->actions; wiring_ && !actions.empty();) {
     Action action = std::move(actions.front());
     actions.pop_front();
@@ -61,7 +63,7 @@ void Dispatcher::carry_out() {
 // A caller that waits or polls finishes its own success, so that wakes no other Python thread.
 void Dispatcher::announce() {
   for (const auto& notices = handshake_->notices; announced_ < notices.size(); ++announced_) {
-    has_notices_ = true;
+    has_notices_ = true;  // also for one that an action has left
     const Notice& notice = notices[announced_];
     const auto& request = notice.state->request;
     const bool ends_call = notice.kind == Notice::kEnded && request;

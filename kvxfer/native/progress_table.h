@@ -23,6 +23,9 @@ struct alignas(64) Slot {
   // last read has thereby the sender's confirmation.
   std::atomic<u64> generation;
   std::atomic<u32> publications;
+  // The low half of the last generation whose publisher counts its changes. An attached program of
+  // the first release does not, and leaves this alone.
+  std::atomic<u32> counted;
   std::atomic<u64> listeners[kDoorbells / 64];  // the doorbells to ring, as bits
 
   // Tokens computed, for each of the sender's layers.
@@ -74,6 +77,7 @@ class ProgressTable : public std::enable_shared_from_this<ProgressTable> {
   u64 reset(u32 index) const {
     Slot& entry = slot(index);
     const u64 generation = entry.generation.fetch_add(1) + 1;
+    entry.counted = generation;
     for (auto& bits : entry.listeners) bits.store(0, std::memory_order_relaxed);
     for (u32 i = 0; i < num_layers_; ++i) entry.watermarks()[i].store(0, std::memory_order_relaxed);
     return generation;

@@ -6,6 +6,8 @@
 
 namespace kvxfer {
 
+constexpr u32 kUncounted = kGroups;  // the group of the jobs that every look must read
+
 ProgressWatch::ProgressWatch(std::shared_ptr<WorkerPool> pool, const ProgressTable& table,
                              u32 doorbell, i64 spin_ns)
     : pool_(std::move(pool)),
@@ -23,11 +25,12 @@ std::vector<ProgressWatch::Group>::iterator ProgressWatch::find(u32 number) {
 
 void ProgressWatch::add(Job& job, u32 slot) {
   job.slot = &table_->slot(slot);
-  job.group = ProgressTable::group_of(slot);
+  const bool counted = table_->changes() && job.slot->counted == u32(job.generation);
+  job.group = counted ? ProgressTable::group_of(slot) : kUncounted;
   auto group = find(job.group);
   if (group == groups_.end() || group->number != job.group) {
-    const auto* const changes = table_->changes();
-    group = groups_.insert(group, {job.group, changes ? changes[job.group].load() : 0, {}});
+    const u32 changes = counted ? table_->changes()[job.group].load() : 0;
+    group = groups_.insert(group, {job.group, changes, {}});
   }
   job.publications = job.slot->publications.load();
   group->jobs.push_back(&job);
@@ -40,10 +43,9 @@ void ProgressWatch::remove(Job& job) {
 }
 
 void ProgressWatch::look() {
-  const auto* const changes = table_->changes();
   for (Group& group : groups_) {
-    if (changes) {
-      const u32 now = changes[group.number].load();
+    if (group.number != kUncounted) {
+      const u32 now = table_->changes()[group.number].load();
       if (std::exchange(group.changes, now) == now) continue;
     }
     slots_read_ += group.jobs.size();

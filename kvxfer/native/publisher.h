@@ -31,7 +31,6 @@ class Publisher {
   Publisher(std::shared_ptr<ProgressTable> table, const std::vector<u32>& layers,
             std::shared_ptr<StreamWatcher> watcher)
       : table_(std::move(table)), watcher_(std::move(watcher)) {
-    if (!table_->changes()) throw std::invalid_argument("the progress table is another release's");
     index_.assign(*std::max_element(layers.begin(), layers.end()) + 1, -1);
     for (u32 i = 0; i < layers.size(); ++i) index_[layers[i]] = i;
   }
@@ -97,7 +96,7 @@ class Publisher {
       u32 watermark = step.from;
       if (slot.watermarks()[index].compare_exchange_strong(watermark, step.to)) {
         slot.publications.fetch_add(1);
-        table.changes()[table.group_of(step.progress->slot)].fetch_add(1);
+        if (table.changes()) table.changes()[table.group_of(step.progress->slot)].fetch_add(1);
         for (u32 i = 0; i < kDoorbells / 64; ++i) listeners[i] |= slot.listeners[i].load();
       } else if (watermark < step.from) {
         complete = false;

@@ -38,6 +38,17 @@ with kvxfer.attach(sys.argv[1], 120) as prefill, kvxfer.attach(sys.argv[2], 120)
     for layer in layers:
         assert decode.cache.k[layer][target].equal(prefill.cache.k[layer][source])
 
+    # Only the progress table can tell of layers that come after the job has begun.
+    received, sent = (
+        decode.expect("late", target, 1),
+        prefill.send("late", decode.address, source, 1),
+    )
+    while "moving" not in str(decode.status()):
+        assert time.monotonic() < deadline
+    for layer in layers:
+        sent.ready(layer)
+    assert reason(sent) == reason(received) == "ok"
+
     received, sent = decode.expect("b", target, 1), prefill.send("b", decode.address, source, 1)
     sent.cancel()
     assert reason(sent) == reason(received) == "cancelled"

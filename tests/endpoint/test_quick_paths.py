@@ -5,9 +5,9 @@ from pathlib import Path as File
 
 import pytest
 
-from kvxfer import CacheSpec
+from kvxfer import CacheSpec, KVCache, Receiver, Sender
 from kvxfer.util import cores
-from tests.harness.endpoints import Cluster, Path, until
+from tests.harness.endpoints import PATIENCE, Cluster, Path, until
 
 SPEC = CacheSpec(2, 1, 8, 1, "float16")
 
@@ -83,3 +83,17 @@ def test_runs_of_small_adjacent_blocks(cluster, layout):
 def test_a_containers_cpu_limit_counts_as_its_cores(tmp_path, quota, most):
     (tmp_path / "cpu.max").write_text(quota)
     assert cores.usable_cores(tmp_path / "cpu.max") == min(most, len(os.sched_getaffinity(0)))
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_once_its_sender_has_succeeded_a_receives_blocks_can_be_expected_again(transport):
+    """The acknowledgement wakes the sender, which may run before the thread that sent it."""
+    pools = [KVCache.allocate(SPEC, 1) for _ in "ab"]
+    with Sender(pools[0], transport) as sender, Receiver(pools[1]) as receiver:
+        for id in map(str, range(500)):
+            received, sent = receiver.expect(id, [0], 1), sender.send(id, receiver.address, [0], 1)
+            for layer in range(SPEC.num_layers):
+                sent.ready(layer)
+            sent.wait(PATIENCE)
+        received.wait(PATIENCE)
+        assert [each.error for each in receiver.finished()] == [None] * 500

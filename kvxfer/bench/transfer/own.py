@@ -78,6 +78,7 @@ class Own(Side):
 
     def begin_idle(self, count: int) -> None:
         """Send or expect a transfer for each of the pool's last blocks, with no layer ready."""
+        self._settle()
         self.set_aside = count
         blocks, tokens = self._idle_blocks(), self.cache.spec.block_size
         if self.place.sending:

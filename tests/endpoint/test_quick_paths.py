@@ -40,6 +40,7 @@ def test_polling_ends_deliver_and_go_back_to_sleep(transport):
         for number in range(200):
             receiver.expect(str(number), [number], 1)
         sender.run(send_and_wait, receiver.address, 200)
+        assert {receiver.outcome(str(number)) for number in range(200)} == {"ok"}
         assert receiver.holds_only((range(200), 200))
         receiver.expect("never", [0], 1, timeout=0.2)
         assert receiver.outcome("never") == "expired"

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from kvxfer.control.local_connection import LocalConnection
 from kvxfer.control.reactor import Reactor
+from kvxfer.endpoint.completion import LONGEST_SLEEP_SECONDS
 from kvxfer.native import _core
 from kvxfer.util.cores import POLL_NS
 from kvxfer.util.latch import Latch
 
 FRESH_NS = 10_000
 """For how long a look at an empty socket counts, so that most calls of `done` need none."""
-_SLEEP_SECONDS = 0.1  # a signal that comes just before a sleep does not end it
 
 
 class News:
@@ -61,7 +61,7 @@ class News:
         try:
             completion.add(wake)  # as another thread may read our message
             while not (completion.is_set or self._daemon.at_end):
-                left = min(deadline - time.monotonic(), _SLEEP_SECONDS)
+                left = min(deadline - time.monotonic(), LONGEST_SLEEP_SECONDS)
                 if readable := watch.wait(spin, int(left * 1e9)):
                     self._read()
                 if left <= 0:

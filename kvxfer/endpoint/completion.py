@@ -10,7 +10,7 @@ from kvxfer.util import cores
 from kvxfer.util.latch import Hook, Latch
 
 _SHORT_WAIT_SECONDS = 0.1  # polling first would make such a wait markedly longer
-_LONGEST_SLEEP_SECONDS = 0.1  # a signal that comes just before a sleep does not end it
+LONGEST_SLEEP_SECONDS = 0.1  # a signal that comes just before a sleep does not end it
 
 
 class Completion(Latch):
@@ -39,7 +39,7 @@ class Completion(Latch):
         deadline = time.monotonic() + seconds
         spin_ns = cores.POLL_NS if seconds > _SHORT_WAIT_SECONDS else 0
         first = True
-        while not self.ending.wait(spin_ns, min(seconds, _LONGEST_SLEEP_SECONDS), first):
+        while not self.ending.wait(spin_ns, min(seconds, LONGEST_SLEEP_SECONDS), first):
             if (seconds := deadline - time.monotonic()) <= 0:
                 return False
             first = False

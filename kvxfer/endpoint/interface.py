@@ -103,9 +103,9 @@ class Endpoint(ABC):
         if not ((handle := self._handles.of(transfer)) and handle.completion.add(hook)):
             hook()
 
+    @abstractmethod
     def poll(self) -> None:
         """Make done, on this thread, the transfers that have ended without the GIL."""
-        self.reactor.check_process()
 
     def finished(self) -> list[Transfer]:
         self.poll()
@@ -180,8 +180,8 @@ class Endpoint(ABC):
             self._handles.finished.discard(completion)
             raise
 
-    def _new_completion(self) -> Latch:
-        return Latch()
+    @abstractmethod
+    def _new_completion(self) -> Latch: ...
 
     # For the two kinds, under the lock.
 

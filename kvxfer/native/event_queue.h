@@ -7,10 +7,10 @@
 #include <mutex>
 #include <stdexcept>
 #include <string>
-#include <system_error>
 #include <utility>
 #include <vector>
 
+#include "checked.h"
 #include "strided_copy.h"
 
 namespace kvxfer {
@@ -39,9 +39,7 @@ struct Event {
 // Any thread may post or take. `fd` is readable, or about to be, whenever events are pending.
 class EventQueue {
  public:
-  EventQueue() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-    if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-  }
+  EventQueue() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
   ~EventQueue() { close(fd_); }
   int fd() const { return fd_; }
 

@@ -5,9 +5,9 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <system_error>
 #include <utility>
 
+#include "checked.h"
 #include "doorbell.h"
 
 namespace kvxfer {
@@ -16,9 +16,9 @@ class SocketWatch {
  public:
   // `readable` asks the kernel at most once in `fresh_ns`, as engines call it for every transfer.
   SocketWatch(int fd, i64 fresh_ns)
-      : fd_(fd), wake_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), fresh_ns_(fresh_ns) {
-    if (wake_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-  }
+      : fd_(fd),
+        wake_fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")),
+        fresh_ns_(fresh_ns) {}
   ~SocketWatch() { close(wake_fd_); }
   SocketWatch(const SocketWatch&) = delete;
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "channel.h"
+#include "checked.h"
 
 namespace kvxfer {
 namespace {
@@ -14,11 +15,6 @@ constexpr u32 kWokenAtOnce = 2;
 constexpr int kEventsAtOnce = 64;
 // Another process owns half of a doorbell, and may take a wake-up that was ours.
 constexpr i64 kLongestSleepNs = 250 * kMillisecond;
-
-int checked(int result, const char* call) {
-  if (result < 0) throw std::system_error(errno, std::generic_category(), call);
-  return result;
-}
 
 }  // namespace
 

@@ -38,7 +38,7 @@ def waiters(client):
 @pytest.fixture(params=[0, 2_000_000], ids=["sleeping", "spinning"])
 def only_news_wakes(request, monkeypatch):
     monkeypatch.setattr(news, "POLL_NS", request.param)
-    monkeypatch.setattr(news, "_SLEEP_SECONDS", 10 * PATIENCE)
+    monkeypatch.setattr(news, "LONGEST_SLEEP_SECONDS", 10 * PATIENCE)
 
 
 @pytest.mark.parametrize("how", ["done", "finished"])
@@ -214,7 +214,7 @@ def exit_while_waiting(folder):
         def __del__(self, sleep=time.sleep):
             sleep(0.1)
 
-    news._SLEEP_SECONDS, builtins.slow = 0.001, Slow()
+    news.LONGEST_SLEEP_SECONDS, builtins.slow = 0.001, Slow()
     decode = kvxfer.attach(f"{folder}/decode")
     atexit.unregister(decode._endpoint.close)
     received = decode.expect(uuid.uuid4().hex, decode.allocate(1), 8)

@@ -4,7 +4,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-#include <system_error>
+#include "checked.h"
 
 namespace kvxfer {
 namespace {
@@ -14,11 +14,6 @@ using Lock = std::unique_lock<SpinningMutex>;
 constexpr u32 kBurst = 16;  // messages from one socket, before the others and Python get a turn
 // While Python is this far behind, messages stay in the sockets, whose limits hold the peers back.
 constexpr i64 kMostWaiting = 4096, kMostWaitingBytes = 64 << 20;
-
-int checked(int result, const char* call) {
-  if (result < 0) throw std::system_error(errno, std::generic_category(), call);
-  return result;
-}
 
 }  // namespace
 

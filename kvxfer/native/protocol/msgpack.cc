@@ -25,10 +25,6 @@ struct Head {
   std::string_view body{};
 };
 
-void require(bool holds) {
-  if (!holds) throw Malformed();
-}
-
 std::string_view take(std::string_view& rest, u64 bytes) {
   require(bytes <= rest.size());
   const std::string_view taken = rest.substr(0, bytes);

@@ -13,6 +13,10 @@ namespace kvxfer::msgpack {
 
 struct Malformed {};
 
+inline void require(bool holds) {
+  if (!holds) throw Malformed();
+}
+
 // One encoded value, which it does not own. Each call throws Malformed if it is of another type.
 class Value {
  public:

@@ -8,14 +8,11 @@ namespace {
 
 using msgpack::Fields;
 using msgpack::MapWriter;
+using msgpack::require;
 using msgpack::Value;
 
 constexpr u64 kMaxTokens = 1 << 24, kMaxIdChars = 256, kMaxTagBytes = 1024;
 constexpr u64 kMaxPayloadBytes = 64 << 10;
-
-void require(bool holds) {
-  if (!holds) throw msgpack::Malformed();
-}
 
 u64 count(Value value) { return value.count(0, LLONG_MAX); }
 

@@ -23,16 +23,31 @@ class SocketPipe : public Pipe {
                                    : recvmsg(fd_, &message, MSG_DONTWAIT);
     if (moved > 0) return moved;
     if (moved == 0) throw WorkerError(kBroken, "the peer closed a TCP stream");
-    if (errno == EAGAIN || errno == EINTR) return 0;
-    throw WorkerError(kBroken, "a TCP stream broke: " + std::generic_category().message(errno));
+    if (errno != EAGAIN && errno != EINTR)
+      throw WorkerError(kBroken, "a TCP stream broke: " + std::generic_category().message(errno));
+    if (!writing_) await(vectors, count);
+    return 0;
   }
 
   Signal signal() const override { return {fd_, writing_ ? EPOLLOUT : EPOLLIN}; }
   void close() override { shutdown(fd_, SHUT_RDWR); }
 
  private:
+  static constexpr size_t kWakingBytes = 512 << 10;
+
+  // A frame is always completed, so no worker need wake for each of its packets. From Linux 4.18
+  // on, the socket makes room for the mark, or else wakes early.
+  void await(const iovec* vectors, int count) {
+    size_t bytes = 0;
+    for (int i = 0; i < count; ++i) bytes += vectors[i].iov_len;
+    const int mark = std::min(bytes, kWakingBytes);
+    if (std::exchange(mark_, mark) != mark)
+      setsockopt(fd_, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
+  }
+
   const int fd_;
   const bool writing_;
+  int mark_ = 1;
 };
 
 // One writer, one reader. Each keeps its own position and distrusts the other's.

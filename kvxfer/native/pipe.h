@@ -14,7 +14,7 @@ class Pipe {
  public:
   virtual ~Pipe() = default;
   // Never waits. Returns the bytes moved; after none, `signal` tells when to try again.
-  // Throws kBroken once the pipe is.
+  // A reader must ask only for bytes that are sure to come. Throws kBroken once the pipe is.
   virtual size_t move(const iovec* vectors, int count) = 0;
   virtual Signal signal() const = 0;
   virtual void close() {}

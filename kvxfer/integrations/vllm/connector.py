@@ -76,7 +76,7 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._asleep = False
         self._reporter = Reporter(vllm_config.parallel_config.rank)
         self._reported = -math.inf
-        self._was_busy = False
+        self._was_busy = self._report_later = False
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -197,6 +197,7 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: Metadata) -> None:
         super().bind_connector_metadata(connector_metadata)
+        self._report_later = connector_metadata.step.awaits_loads
         if self._sending:
             self._sending.begin(connector_metadata.step)
 
@@ -224,6 +225,7 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._was_busy |= any(end.busy for end in self._ends)
         sent = self._sending.finished() if self._sending else set()
         loaded, failed = self._receiving.finished() if self._receiving else (set(), set())
+        self._report_later &= not failed
         return base.KVConnectorTransferResults(sent, loaded, failed)
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
@@ -233,8 +235,11 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return WorkerMetadata(report) if report else None
 
     def get_kv_connector_stats(self) -> Stats | None:
-        # Report after the last transfer too, as there may be no further step.
+        # Report after the last transfer too, as there may be no further step. But a request that
+        # has just been loaded will have one, in which the GPU's work hides the report's cost.
         fell_idle = self._was_busy and not any(end.busy for end in self._ends)
+        if fell_idle and self._report_later:
+            return None
         if not self._ends or not (fell_idle or time.monotonic() > self._reported + REPORT_SECONDS):
             return None
         self._reported, self._was_busy = time.monotonic(), False

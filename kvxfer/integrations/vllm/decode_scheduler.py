@@ -85,6 +85,10 @@ class DecodeScheduler:
         """The requests that want a cache, and have no blocks for it yet."""
         return self._waiting.keys()
 
+    @property
+    def loading(self) -> bool:
+        return bool(self._loading)
+
     def add(self, request: Any) -> None:
         """Take a request with `do_remote_prefill`."""
         name = request.request_id

@@ -108,6 +108,7 @@ class Scheduler:
         tables = output.kv_connector_block_state.get_block_ids
         step = self._prefill.plan(scheduled, preempted, tables, short, stuck)
         self._decode.plan(step, short or paused)
+        step.awaits_loads = self._decode.loading and not (scheduled or paused)
         return step
 
     def update(self, report: Report, sent: Iterable[str], loaded: Collection[str]) -> None:

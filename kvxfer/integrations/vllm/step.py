@@ -66,6 +66,8 @@ class Step:
     """Requests that wait for a load which cannot start."""
     declined: list[tuple[TransferKey, Sequence[str]]] = field(default_factory=list)
     """Caches that are no longer wanted, and their sources."""
+    awaits_loads: bool = False
+    """The step computes nothing, so all its time delays the first token of a loading request."""
 
 
 @dataclass

@@ -19,7 +19,8 @@ class LocalSocket : public std::enable_shared_from_this<LocalSocket> {
   explicit LocalSocket(int fd) : fd_(fd) {}
   ~LocalSocket() { close(); }
 
-  // Starts a thread that writes what the socket could not take at once.
+  // Starts a thread that writes what the socket could not take at once, with no need of the GIL.
+  // A daemon has its event loop do that instead, which spares it a thread for each program.
   void flush_in_background();
   // Returns true if the caller must now see to it that `flush` is called.
   bool send(std::string_view message);

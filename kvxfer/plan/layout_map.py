@@ -8,7 +8,7 @@ from kvxfer.cache.memory import Placement, View
 from kvxfer.cache.spec import ITEM_BYTES, CacheSpec, Group, head_range
 from kvxfer.errors import TransferError
 from kvxfer.native import _core
-from kvxfer.util.limits import MAX_TOKENS
+from kvxfer.plan.segments import native_group
 
 _MUST_MATCH = (
     "state",
@@ -141,7 +141,7 @@ class LayoutMap:
         for each in self.overlaps:
             turn = _turn(each.src, src, dst.tp_size, dst.tp_rank)
             assert turn is not None
-            groups, layers = (_native_group(each.src), _native_group(each.dst)), _mask(each.layers)
+            groups, layers = (native_group(each.src), native_group(each.dst)), _mask(each.layers)
             overlaps.append(_core.Overlap(*groups, each.coverage, layers, each.whole_blocks, turn))
         debts = [
             _core.Debt(rank, _mask(group.layers), turn)
@@ -173,13 +173,8 @@ class LayoutMap:
         return tuple(planes)
 
 
-def _native_group(group: Group) -> _core.Group:
-    window = min(group.window or 0, MAX_TOKENS)
-    return _core.Group(group.name, group.block_size, window, group.state, group.opaque)
-
-
 def _native_pool(pool: Placement) -> _core.Pool:
-    held = [*map(_native_group, pool.spec.held_groups)]
+    held = [*map(native_group, pool.spec.held_groups)]
     return _core.Pool(held, list(pool.group_names), pool.num_blocks)
 
 

@@ -10,20 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvxfer.cache.spec import Group
+from kvxfer.native import _core
+from kvxfer.util.limits import MAX_TOKENS
 
 Table: TypeAlias = NDArray[np.int32] | memoryview
 """Block ids, as int32."""
 Tables = dict[str, Table]
 
 
+def native_group(group: Group) -> _core.Group:
+    window = min(group.window or 0, MAX_TOKENS)
+    return _core.Group(group.name, group.block_size, window, group.state, group.opaque)
+
+
 def moved_tokens(group: Group, num_tokens: int, skip_tokens: int, whole: bool = False) -> range:
     """The tokens of a request whose blocks move. With `whole`, a window's first block is filled."""
-    if not (skip_tokens or group.window or group.state):
-        return range(num_tokens)
-    if skip_tokens >= num_tokens:
-        return range(0)
-    if group.state:
-        return range(num_tokens - 1, num_tokens)
-    start = num_tokens - (group.window or num_tokens)
-    first = max(skip_tokens, start - start % group.block_size if whole else start)
-    return range(first - first % group.block_size if group.opaque else first, num_tokens)
+    return range(*native_group(group).moved(num_tokens, skip_tokens, whole))

@@ -6,7 +6,14 @@ namespace kvxfer {
 void bind_layout(nb::module_& m) {
   nb::class_<Group>(m, "Group")
       .def(nb::init<std::string, u32, u32, bool, bool>(), "name"_a, "block_size"_a, "window"_a,
-           "state"_a, "opaque"_a);
+           "state"_a, "opaque"_a)
+      .def(
+          "moved",
+          [](const Group& self, u32 tokens, u32 skip, bool whole) {
+            const Tokens moved = self.moved(tokens, skip, whole);
+            return std::pair(moved.start, moved.stop);
+          },
+          "tokens"_a, "skip"_a, "whole"_a);
   nb::class_<Pool>(m, "Pool").def(nb::init<std::vector<Group>, std::vector<std::string>, u64>(),
                                   "held"_a, "names"_a, "num_blocks"_a);
   nb::class_<Turn>(m, "Turn").def(nb::init<u32, u32>(), "ranks"_a, "remainder"_a);

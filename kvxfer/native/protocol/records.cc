@@ -11,6 +11,7 @@ using msgpack::MapWriter;
 using msgpack::require;
 using msgpack::Value;
 
+// Part of the protocol. `util/limits.py` holds callers to the same.
 constexpr u64 kMaxTokens = 1 << 24, kMaxIdChars = 256, kMaxTagBytes = 1024;
 constexpr u64 kMaxPayloadBytes = 64 << 10;
 

@@ -29,6 +29,22 @@ bool continues(const Launch& launch, const Segment& last, const Segment& next) {
   });
 }
 
+// Takes the next segment, with those that continue it for up to `most_rows` in all.
+Segment take_run(const Launch& launch, const Segment*& next, const Segment* end, u32 most_rows) {
+  const auto next_blocks = [](const Segment& a, const Segment& b) {
+    return b.src_block == a.src_block + 1 && b.dst_block == a.dst_block + 1 &&
+           b.src_row == a.src_row && b.dst_row == a.dst_row && b.rows == a.rows;
+  };
+  Segment run = *next++;
+  // Once one step to the next blocks continues the run, each such step after it does.
+  for (bool stepping = false; next != end && run.rows + next->rows <= most_rows; ++next) {
+    const bool step = next_blocks(next[-1], *next);
+    if (!(stepping && step) && !continues(launch, next[-1], *next)) break;
+    run.rows += next->rows, stepping = step;
+  }
+  return run;
+}
+
 #if defined(__x86_64__)
 const bool kHasAvx2 = (__builtin_cpu_init(), __builtin_cpu_supports("avx2"));
 
@@ -147,17 +163,9 @@ void Copier::for_each_launch(const Slice& slice, Mode mode, u64 dense, Run&& run
   const u32 layer_words = 2 * launch.parts;
   const u32 most_rows = mode == kDirect ? kJoinedBytes / launch.shapes[0].row_bytes() : 0;
   Segment segments[kSegmentsPerLaunch];
-  for (u32 next = 0; next < slice.frame.segments;) {
-    for (launch.segments = 0; next < slice.frame.segments; ++next) {
-      const Segment& segment = slice.segments[next];
-      Segment* const last = launch.segments ? &segments[launch.segments - 1] : nullptr;
-      if (last && last->rows + segment.rows <= most_rows && continues(launch, *last, segment)) {
-        last->rows += segment.rows;
-      } else if (launch.segments < kSegmentsPerLaunch) {
-        segments[launch.segments++] = segment;
-      } else {
-        break;
-      }
+  for (const Segment *next = slice.segments, *end = next + slice.frame.segments; next != end;) {
+    for (launch.segments = 0; next != end && launch.segments < kSegmentsPerLaunch;) {
+      segments[launch.segments++] = take_run(launch, next, end, most_rows);
     }
     std::memcpy(launch.words, segments, launch.segments * sizeof(Segment));
     u32 rows = 0;

@@ -9,19 +9,22 @@
 namespace kvxfer {
 namespace {
 
-// Adds the fragments that each segment starts in one plane. Most have copies of the same form.
-void count_fragments(const Shape shape, const Segment* segments, u32 count, Mode view, u64* out) {
-  StridedCopy strided{};
-  i64 src_end = -1, dst_end = -1;
+// Adds the fragments that each segment starts in some planes of one shape. Most have copies of the
+// same form.
+void count_fragments(const Shape shape, u64 planes, const Segment* segments, u32 count, Mode view,
+                     u64* out) {
+  i64 fragments = 0, bytes = 0, src_end = -1, dst_end = -1;
   for (u32 i = 0; i < count; ++i) {
     const Segment& segment = segments[i];
-    if (!i || segment.rows != segments[i - 1].rows) strided = make_copy(shape, segment, view);
+    if (!i || segment.rows != segments[i - 1].rows) {
+      const StridedCopy strided = make_copy(shape, segment, view);
+      fragments = strided.fragments(), bytes = strided.bytes;
+    }
     const i64 src = segment.src_block * shape.src.block + segment.src_row * shape.src.row;
     const i64 dst = segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row;
-    out[i] += strided.fragments() -
-              ((view == kUnpack || src == src_end) & (view == kPack || dst == dst_end));
-    const bool whole = strided.fragments() == 1;
-    src_end = whole ? src + strided.bytes : -1, dst_end = whole ? dst + strided.bytes : -1;
+    const bool joined = (view == kUnpack || src == src_end) & (view == kPack || dst == dst_end);
+    out[i] += planes * (fragments - joined);
+    src_end = fragments == 1 ? src + bytes : -1, dst_end = fragments == 1 ? dst + bytes : -1;
   }
 }
 
@@ -85,8 +88,11 @@ Slicer::Addition Slicer::prepare(Job& job, u32 overlap, const Segment* segments,
   std::fill_n(fragments + 1, count, 0);
   // Only the sides that this endpoint addresses can split a fragment.
   const Mode view = both_sides_ ? kDirect : sending_ ? kPack : kUnpack;
-  for (const Plane& plane : layer.planes) {
-    count_fragments(plane.shape, segments, count, view, fragments + 1);
+  for (auto first = layer.planes.begin(); first != layer.planes.end();) {
+    const auto alike = [&](const Plane& plane) { return same_shape(plane, *first); };
+    const auto next = std::find_if_not(first, layer.planes.end(), alike);
+    count_fragments(first->shape, next - first, segments, count, view, fragments + 1);
+    first = next;
   }
   std::partial_sum(fragments, fragments + count + 1, fragments);
   const u64 bytes = (segments[count - 1].position + segments[count - 1].rows) * layer.row_bytes;

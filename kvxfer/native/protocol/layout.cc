@@ -121,16 +121,19 @@ std::vector<Segment> Overlap::plan(Tokens tokens, const Tables* src_tables,
                     upto >= tokens.stop ? tokens.stop : edge(upto)};
   if (part.empty() || after >= tokens.stop) return {};
   Cursor from(src_tables, src, part), to(dst_tables, dst, part);
-  std::vector<Segment> segments;
-  segments.reserve(count_segments(part));
-  for (u32 token = part.start; token < part.stop;) {
-    const u32 rows = std::min({from.rows_left(), to.rows_left(), part.stop - token});
-    const u32 end = token + rows;
-    segments.push_back(src.opaque ? Segment{from.block(), 0, to.block(), 0, 1,
-                                            from.index() - tokens.start / src.block_size, end}
-                                  : Segment{from.block(), from.row(), to.block(), to.row(), rows,
-                                            token - tokens.start, end});
-    from.advance(rows), to.advance(rows), token = end;
+  std::vector<Segment> segments(count_segments(part));
+  const bool opaque = src.opaque;
+  const u32 first_index = tokens.start / src.block_size;
+  u32 token = part.start;
+  for (Segment& segment : segments) {
+    const u32 rows = std::min(std::min(from.rows_left(), to.rows_left()), part.stop - token);
+    segment = {from.block(), from.row(),           to.block(),  to.row(),
+               rows,         token - tokens.start, token + rows};
+    if (opaque) {
+      segment.src_row = segment.dst_row = 0, segment.rows = 1;
+      segment.position = from.index() - first_index;
+    }
+    from.advance(rows), to.advance(rows), token += rows;
   }
   return segments;
 }

@@ -13,7 +13,8 @@ namespace {
 
 class SocketPipe : public Pipe {
  public:
-  SocketPipe(int fd, bool writing) : fd_(fd), writing_(writing) {}
+  SocketPipe(int fd, bool writing, u32 waking_bytes)
+      : fd_(fd), writing_(writing), waking_bytes_(waking_bytes) {}
 
   size_t move(const iovec* vectors, int count) override {
     msghdr message{};
@@ -25,7 +26,7 @@ class SocketPipe : public Pipe {
     if (moved == 0) throw WorkerError(kBroken, "the peer closed a TCP stream");
     if (errno != EAGAIN && errno != EINTR)
       throw WorkerError(kBroken, "a TCP stream broke: " + std::generic_category().message(errno));
-    if (!writing_) await(vectors, count);
+    if (!writing_ && waking_bytes_) await(vectors, count);
     return 0;
   }
 
@@ -33,20 +34,19 @@ class SocketPipe : public Pipe {
   void close() override { shutdown(fd_, SHUT_RDWR); }
 
  private:
-  static constexpr size_t kWakingBytes = 512 << 10;
-
   // A frame is always completed, so no worker need wake for each of its packets. From Linux 4.18
   // on, the socket makes room for the mark, or else wakes early.
   void await(const iovec* vectors, int count) {
     size_t bytes = 0;
     for (int i = 0; i < count; ++i) bytes += vectors[i].iov_len;
-    const int mark = std::min(bytes, kWakingBytes);
+    const int mark = std::min(bytes, waking_bytes_);
     if (std::exchange(mark_, mark) != mark)
       setsockopt(fd_, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
   }
 
   const int fd_;
   const bool writing_;
+  const size_t waking_bytes_;
   int mark_ = 1;
 };
 
@@ -103,8 +103,8 @@ class RingPipe : public Pipe {
 
 }  // namespace
 
-std::unique_ptr<Pipe> make_socket_pipe(int fd, bool writing) {
-  return std::make_unique<SocketPipe>(fd, writing);
+std::unique_ptr<Pipe> make_socket_pipe(int fd, bool writing, u32 waking_bytes) {
+  return std::make_unique<SocketPipe>(fd, writing, waking_bytes);
 }
 
 std::unique_ptr<Pipe> make_ring_pipe(SharedBytes ring, bool writing) {

@@ -20,7 +20,9 @@ class Pipe {
   virtual void close() {}
 };
 
-std::unique_ptr<Pipe> make_socket_pipe(int fd, bool writing);  // the caller keeps it open meanwhile
+// The caller keeps the socket open meanwhile. A reader is signalled once all that it has asked for
+// has come, or `waking_bytes` of it; with 0, at any byte.
+std::unique_ptr<Pipe> make_socket_pipe(int fd, bool writing, u32 waking_bytes);
 std::unique_ptr<Pipe> make_ring_pipe(SharedBytes ring, bool writing);
 
 }  // namespace kvxfer

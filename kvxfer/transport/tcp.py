@@ -15,7 +15,7 @@ from kvxfer.native import _core
 from kvxfer.protocol.choice import Code
 from kvxfer.settings import MAX_TCP_STREAMS
 from kvxfer.transport.base import Builder, Channel, Exchange, Resources, Transport, Unusable
-from kvxfer.transport.tuning import TCP_STREAMS
+from kvxfer.transport.tuning import TCP_STREAMS, waking_bytes
 from kvxfer.util import checks, descriptors, forks
 
 _TOKEN_BYTES = 16
@@ -59,7 +59,8 @@ class Tcp(Transport):
         for stream in streams:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
-        pipes = (_core.socket_pipe(stream.fileno(), builder.sending) for stream in streams)
+        waking = waking_bytes(builder.layout)
+        pipes = (_core.socket_pipe(each.fileno(), builder.sending, waking) for each in streams)
         return await builder.build_stream(f"{count} stream{'s' * (count > 1)}", pipes)
 
     def close(self) -> None:

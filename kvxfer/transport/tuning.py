@@ -66,6 +66,14 @@ def stream(layout: LayoutMap, *, sending: bool, staged: bool) -> _core.Tuning:
     return _fit(layout, frame, frame, pack_below=pack_below, depth=depth, spin_ns=10_000)
 
 
+def waking_bytes(layout: LayoutMap) -> int:
+    """How much of a frame a TCP reader lets arrive before it wakes.
+
+    That is faster, but keeps more cores busy at once, which slows an engine beside a GPU pool.
+    """
+    return 0 if layout.dst.on_gpu else 512 * _KIB
+
+
 def rdma(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
     """Writes of up to 4 KiB cannot fill a fast NIC. `staged`: it cannot reach one of the pools.
 

@@ -26,7 +26,7 @@ void bind_channel(nb::module_& m) {
       .def_ro("errors", &Counters::errors);
   nb::class_<Job>(m, "Job").def_ro("nbytes", &Job::bytes);
   nb::class_<Pipe>(m, "Pipe");
-  m.def("socket_pipe", &make_socket_pipe, "fd"_a, "writing"_a, "waking_bytes"_a = 0);
+  m.def("socket_pipe", &make_socket_pipe, "fd"_a, "writing"_a, "waking_bytes"_a);
   m.def(
       "ring_pipe",
       [](nb::handle ring, bool writing) {

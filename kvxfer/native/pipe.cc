@@ -34,12 +34,15 @@ class SocketPipe : public Pipe {
   void close() override { shutdown(fd_, SHUT_RDWR); }
 
  private:
-  // A frame is always completed, so no worker need wake for each of its packets. From Linux 4.18
-  // on, the socket makes room for the mark, or else wakes early.
+  // A frame is always completed, so no worker need wake for each of its packets. Before Linux
+  // 4.18, a mark that the socket's buffer cannot hold would never be reached.
   void await(const iovec* vectors, int count) {
     size_t bytes = 0;
     for (int i = 0; i < count; ++i) bytes += vectors[i].iov_len;
-    const int mark = std::min(bytes, waking_bytes_);
+    int buffer = 0;
+    socklen_t size = sizeof buffer;
+    getsockopt(fd_, SOL_SOCKET, SO_RCVBUF, &buffer, &size);
+    const int mark = std::min<size_t>({bytes, waking_bytes_, size_t(buffer) / 4});
     if (std::exchange(mark_, mark) != mark)
       setsockopt(fd_, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
   }

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ class CompileError(RuntimeError):
 def compile_cubin(path: Path, arch: int, defines: Mapping[str, object] | None = None) -> bytes:
     """Return the machine code of `path` for compute capability `arch` (90 for an H100).
 
+    For a GPU that is newer than NVRTC, it returns PTX, which the driver compiles as it loads.
     The source may include the `.h` and `.cuh` files beside it, and nothing else. Results are
     cached under `$XDG_CACHE_HOME/kvxfer`; a cache that is damaged or cannot be written only
     costs time. Needs no GPU. Raises `CompileError`.
@@ -29,8 +30,10 @@ def compile_cubin(path: Path, arch: int, defines: Mapping[str, object] | None = 
         for file in sorted(path.parent.iterdir())
         if file.suffix in (".h", ".cuh")
     }
-    # Hopper's warpgroup instructions exist only in the "a" target.
-    options = [f"--gpu-architecture=sm_{arch}{'a' if arch == 90 else ''}", "--std=c++17"]
+    options = [
+        f"--gpu-architecture={_target(arch, nvrtc.nvrtcGetSupportedArchs()[1])}",
+        "--std=c++17",
+    ]
     for name, value in sorted((defines or {}).items()):
         options.append(f"-D{name}={int(value) if isinstance(value, bool) else value}")
 
@@ -41,6 +44,13 @@ def compile_cubin(path: Path, arch: int, defines: Mapping[str, object] | None = 
         cubin = _compile(nvrtc, path.name, source, headers, options)
         _write_entry(entry, cubin)
     return cubin
+
+
+def _target(arch: int, known: Collection[int]) -> str:
+    if arch not in known and (older := [each for each in known if each < arch]):
+        return f"compute_{max(older)}"
+    # Hopper's warpgroup instructions exist only in the "a" target.
+    return f"sm_{arch}{'a' if arch == 90 else ''}"
 
 
 def _load_nvrtc() -> tuple[Any, tuple[int, int]]:
@@ -72,10 +82,11 @@ def _compile(
             nvrtc.nvrtcGetProgramLog(program, log)
             text = log.rstrip(b"\0").decode(errors="replace")
             raise CompileError(f"NVRTC could not compile {name} ({' '.join(options)}):\n{text}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        (status,) = nvrtc.nvrtcGetCUBIN(program, cubin)
+        kind = "PTX" if "=compute_" in options[0] else "CUBIN"
+        cubin = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        (status,) = getattr(nvrtc, f"nvrtcGet{kind}")(program, cubin)
         if status:
-            raise CompileError(f"NVRTC gave no machine code for {name}: {status.name}")
+            raise CompileError(f"NVRTC gave no code for {name}: {status.name}")
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

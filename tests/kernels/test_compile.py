@@ -8,6 +8,7 @@ import pytest
 
 import kvxfer
 from kvxfer.gpu import nvrtc
+from tests.daemon.processes import GEOMETRY, WORKLOAD, patched, report
 
 SOURCES = sorted(Path(kvxfer.__file__).parent.rglob("*.cu"))
 STORE = (
@@ -75,6 +76,27 @@ def test_defines_headers_and_architecture_each_give_new_code(source):
     cubins = {nvrtc.compile_cubin(source, a, {"MORE": n}) for a, n in [(90, 1), (90, 5), (80, 1)]}
     source.with_name("value.h").write_text("constexpr int VALUE = 70;")
     assert len(cubins | {nvrtc.compile_cubin(source, 90, {"MORE": 1})}) == 4
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx(path):
+    name = path.relative_to(Path(kvxfer.__file__).parent).as_posix()
+    defines = dict(pair.split("=") for pair in VARIANTS.get(name, [""])[0].format(hopper=0).split())
+    ptx = nvrtc.compile_cubin(path, 990, defines)
+    assert b"\n.target sm_1" in ptx and ptx.endswith(b"\0")
+
+
+def test_ptx_is_for_the_newest_architecture_that_the_gpu_can_run():
+    known = [80, 90, 100, 101, 120]  # as NVRTC 12.8
+    targets = [nvrtc._target(arch, known) for arch in (90, 100, 103, 121)]
+    assert targets == ["sm_90a", "sm_100", "compute_101", "compute_120"]
+
+
+@pytest.mark.gpu
+def test_the_copy_kernels_run_from_ptx():
+    older = "from kvxfer.gpu import nvrtc; nvrtc._target = lambda *_: 'compute_80'"
+    line = f"loopback --device cuda --transport cuda-ipc {GEOMETRY} {WORKLOAD}"
+    assert report(line, command=patched(older))["verified"]
 
 
 def test_a_damaged_cache_entry_is_replaced(source):

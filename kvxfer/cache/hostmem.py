@@ -10,8 +10,9 @@ from contextlib import suppress
 import numpy as np
 
 from kvxfer.errors import SetupError
+from kvxfer.util import linux
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+_SEALS = linux.F_SEAL_SHRINK | linux.F_SEAL_GROW
 
 
 class Mapping:
@@ -19,7 +20,7 @@ class Mapping:
 
     def __init__(self, fd: int, *, writable: bool) -> None:
         # A file that could shrink would let its owner crash us with SIGBUS.
-        if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS != _SEALS:
+        if fcntl.fcntl(fd, linux.F_GET_SEALS) & _SEALS != _SEALS:
             raise ValueError("the shared memory is not sealed")
         self.size = os.fstat(fd).st_size
         self.map = mmap.mmap(fd, self.size, prot=mmap.PROT_READ | writable * mmap.PROT_WRITE)
@@ -36,11 +37,11 @@ class SharedMemory(Mapping):
     def __init__(self, name: str, size: int, *, reserve: bool = True) -> None:
         if reserve and size > (free := available_bytes()):
             raise SetupError(f"cannot allocate {size} bytes of shared memory: {free} are available")
-        self.fd = os.memfd_create(f"kvxfer-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = linux.sealable_memfd(f"kvxfer-{name}")
         self._close_fd = weakref.finalize(self, os.close, self.fd)
         try:
             os.ftruncate(self.fd, size)
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _SEALS)
+            fcntl.fcntl(self.fd, linux.F_ADD_SEALS, _SEALS)
             super().__init__(self.fd, writable=True)
             if reserve:
                 os.posix_fallocate(self.fd, 0, size)

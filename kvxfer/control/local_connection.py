@@ -12,6 +12,7 @@ import msgpack
 from kvxfer.control.reactor import Reactor
 from kvxfer.native import _core
 from kvxfer.protocol.codec import encode
+from kvxfer.util import linux
 from kvxfer.util.limits import MAX_MESSAGE_BYTES
 
 _SO_PEERPIDFD = 77
@@ -187,6 +188,6 @@ def _peer_process(connection: socket.socket) -> int | None:
         return connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)  # from Linux 6.5 on
     pid = peer_ids(connection)[0]
     if pid not in (0, os.getpid()):  # some sandboxes report the asker's own
-        with suppress(OSError, AttributeError):
-            return os.pidfd_open(pid)
+        with suppress(OSError):
+            return linux.pidfd_open(pid)
     return None

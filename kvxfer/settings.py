@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from kvxfer.util.fields import Settings, path, setting
 TRANSPORTS = ("auto", "rdma", "cuda-ipc", "shm", "tcp")
 MTUS = (256, 512, 1024, 2048, 4096)
 MAX_TCP_STREAMS = 32
+MAX_QUEUE_PAIRS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,16 +24,30 @@ class Network(Settings):
     nics: Sequence[str] = setting(
         (),
         "The RDMA devices to use, each as `mlx5_0` or with its port as `mlx5_0:1`. Commas may"
-        " separate them. By default they are the active ones nearest the GPU.",
+        " separate them. By default they are the nearest to the GPU that reach the peer.",
     )
     gid_index: int | None = setting(
         None,
-        "The index of the GID that RDMA uses. By default it is a routable RoCE v2 GID, or 0 on"
-        " InfiniBand.",
+        "The index of the GID that RDMA uses. By default it is a routable RoCE v2 GID of this"
+        " network namespace, or 0 on InfiniBand.",
         high=255,
     )
     traffic_class: int = setting(0, "The traffic class that RoCE packets carry.", high=255)
     service_level: int = setting(0, "The service level that InfiniBand packets carry.", high=15)
+    partition_key: int | None = setting(
+        None,
+        "The InfiniBand partition to use, such as 0x8001. By default it is each port's first.",
+        low=1,
+        high=0xFFFF,
+        parser=partial(int, base=0),
+    )
+    queue_pairs: int = setting(
+        2,
+        "The number of RDMA queue pairs on each pair of NICs. Of two endpoints' numbers, the"
+        " larger holds.",
+        low=1,
+        high=MAX_QUEUE_PAIRS,
+    )
     mtu: int | None = setting(
         None,
         "The RDMA path MTU in bytes. By default it is the smaller of the two ports' active MTUs.",
@@ -52,6 +68,12 @@ class Network(Settings):
         "How a NIC reaches GPU memory: directly by `dmabuf` or `peermem`, or `staged` through host"
         " memory. `auto` takes the first of these that works.",
         choices=("auto", "dmabuf", "peermem", "staged"),
+    )
+    gpu_packing_mib: int = setting(
+        256,
+        "The GPU memory, in MiB, in which RDMA packs small fragments. Each queue pair takes 16, and"
+        " those that find none left pack in host memory.",
+        high=65536,
     )
     advertise: str | None = setting(
         None,

@@ -43,6 +43,7 @@ class View(Generic[E]):
     def healthy(self) -> bool:
         """False once it is closed, or a background thread, the device or its daemon has failed.
 
+        It is false while an RDMA queue pair cannot be destroyed, and `status()` then says so.
         It is also false in a forked child, where every call but `close` raises ValueError.
         """
         return self._endpoint.healthy

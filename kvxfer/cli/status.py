@@ -108,6 +108,7 @@ def _render(status: Status) -> Any:
         f"{status['role']}{where}: {state}",
         f"pool: {pool['free_blocks']} of {pool['blocks']} blocks free,"
         f" {pool['bytes'] / 2**20:,.1f} MiB on {pool['device']}, {pool['waiting']} waiting",
+        *status.get("problems", ()),
     )
     peers = [
         (

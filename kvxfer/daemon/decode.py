@@ -58,7 +58,7 @@ class Decode:
         """Go on until `node.stop`, and drain. Other threads may change `guests` meanwhile."""
         while not self._node.stop.wait(_TICK_SECONDS):
             self._tidy()
-            if not self.receiver.healthy:
+            if endpoint_of(self.receiver).failed:
                 raise SetupError("a background thread has failed: see the log above")
             last = self._settings.once and self.served and not guests
             if last and not self.receiver.status()["peers"]:

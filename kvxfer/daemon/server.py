@@ -52,7 +52,7 @@ def serve_programs(node: Node) -> None:
         try:
             while not node.stop.wait(_TICK_SECONDS):
                 node.collect()
-                if not endpoint.healthy:
+                if endpoint.failed:
                     raise SetupError("a background thread has failed: see the log above")
             if not server.drain(settings.drain_timeout):
                 log.warning("transfers were still in flight after %g s", settings.drain_timeout)

@@ -52,6 +52,10 @@ class Channels:
                 del self._open[state]
                 self._meter.channel_closed(channel)
 
+    def current(self, peer: Peer) -> Channel:
+        assert peer.current
+        return self._open[peer.current][1]
+
     def describe(self, peer: Peer) -> dict[str, Any]:
         """What `status()` says of the channel that a peer uses."""
         if not (state := peer.current or next(reversed(peer.channels.values()), None)):

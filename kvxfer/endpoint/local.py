@@ -41,7 +41,7 @@ from kvxfer.protocol.messages import Hello
 from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.protocol.requests import ExpectRequest, SendRequest
 from kvxfer.settings import Network
-from kvxfer.transport.base import Resources
+from kvxfer.transport.base import Channel, Resources
 from kvxfer.transport.negotiation import Transports
 from kvxfer.transport.progress_table import ProgressTable
 from kvxfer.transport.workers import Workers
@@ -115,6 +115,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
             resources = Resources(
                 memory, network, workers, order.device, table, host, options.copy_at_end
             )
+            self._problems = resources.problems
             transports = Transports(resources, options.transport)
             undo.callback(transports.close)
             self._meter = meter = Meter(Metrics.of(options.registry), sending)
@@ -215,6 +216,11 @@ class LocalEndpoint(Endpoint, Generic[M]):
         found = self._dialed.latest.get(address)
         return found.peer if found else None
 
+    @locked
+    def channel_to(self, address: str) -> Channel:
+        """At a sender, after `connect`."""
+        return self._channels.current(self._dialed.latest[address].peer)
+
     def status(self) -> dict[str, Any]:
         self.poll()
         with self.reactor:
@@ -223,6 +229,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
             return {
                 "address": self.address,
                 "healthy": self.healthy,
+                "problems": list(self._problems.values()),
                 "draining": self.draining,
                 "peers": sorted(peers, key=lambda peer: peer["address"]),
                 "transfers": [
@@ -237,7 +244,12 @@ class LocalEndpoint(Endpoint, Generic[M]):
 
     @property
     def healthy(self) -> bool:
-        return not (self._failure or self.reactor.inherited)
+        return not (self.failed or self._problems)
+
+    @property
+    def failed(self) -> bool:
+        """Unhealthy for good."""
+        return bool(self._failure or self.reactor.inherited)
 
     @property
     def draining(self) -> bool:
@@ -378,8 +390,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
                 continue
             if event.kind is _Kind.VIOLATED:
                 return each.connection.breach(event.text)
-            with self._driver:
-                return each.peer.close_channel(number, event.text)
+            return each.path_broke(number, event.epoch, event.text)
 
     def _handler_for(self, connection: Connection, hello: Hello) -> Handler:
         if hello.role == CALLER:

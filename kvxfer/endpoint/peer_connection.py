@@ -10,10 +10,10 @@ from kvxfer.control.reactor import Reactor
 from kvxfer.endpoint.channels import Channels
 from kvxfer.endpoint.driver import Driver
 from kvxfer.endpoint.meter import Meter
-from kvxfer.errors import TransferError
+from kvxfer.errors import SetupError, TransferError
 from kvxfer.native import _core
 from kvxfer.protocol import actions
-from kvxfer.protocol.messages import Hello, Message, Step
+from kvxfer.protocol.messages import Hello, Lost, Message, Step
 from kvxfer.protocol.peer import Peer, Profile
 from kvxfer.protocol.state import PeerState
 from kvxfer.transport.base import Channel, Unusable
@@ -69,6 +69,8 @@ class PeerConnection(Handler):
         self._context, self._driver = context, context.driver
         self._counted = False
         self._negotiations: dict[int, Negotiation] = {}
+        """Of the channels that are being built, or kept up."""
+        self._upkeeps: dict[int, asyncio.Task[None]] = {}
         self._building: set[asyncio.Task[None]] = set()
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -94,7 +96,7 @@ class PeerConnection(Handler):
             machine.connected(peer)
 
     def received(self, message: Message) -> None:
-        if isinstance(message, Step):
+        if isinstance(message, Step | Lost):
             if negotiation := self._negotiations.get(message.channel):
                 try:
                     negotiation.deliver(message)
@@ -111,7 +113,7 @@ class PeerConnection(Handler):
             self._context.meter.peers.dec()
             level = logging.DEBUG if error.reason == "closed" else logging.WARNING
             self._log(level, "the connection to %s ended: %s", self.peer.address, error)
-        for task in self._building:
+        for task in (*self._building, *self._upkeeps.values()):
             task.cancel()
         with self._driver as machine:
             machine.disconnected(self.peer, error)
@@ -123,6 +125,13 @@ class PeerConnection(Handler):
             if channel_id in negotiation.channel_ids:
                 return number
         return self.numbers.get(channel_id)
+
+    def path_broke(self, number: int, path: int, why: str) -> None:
+        if number in self._upkeeps:
+            self._negotiations[number].deliver(Lost(number, path, why))
+        else:
+            with self._driver:
+                self.peer.close_channel(number, why)
 
     def build(self, number: int) -> None:
         context, peer = self._context, self.peer
@@ -149,7 +158,28 @@ class PeerConnection(Handler):
             transport, address = action.channel.transport, self.peer.address
             self._log(logging.WARNING, "lost the %s path to %s: %s", transport, address, action.why)
         self.numbers = {id: n for id, n in self.numbers.items() if n != action.channel.number}
-        self._spawn(self._closing, self._context.channels.close(action))
+        self._negotiations.pop(action.channel.number, None)
+        if upkeep := self._upkeeps.pop(action.channel.number, None):
+            upkeep.cancel()
+        self._spawn(self._closing, self._close(action, upkeep))
+
+    async def _close(self, action: actions.CloseChannel, upkeep: asyncio.Task[None] | None) -> None:
+        if upkeep:
+            await asyncio.wait([upkeep])
+        await self._context.channels.close(action)
+
+    async def _keep_up(self, channel: Channel, negotiation: Negotiation) -> None:
+        def tell(level: int, text: str) -> None:
+            self._log(level, "%s with %s %s", channel.transport, self.peer.address, text)
+
+        assert channel.upkeep
+        try:
+            await channel.upkeep.run(negotiation.line(tell))
+        except* Exception as errors:
+            error = errors.exceptions[0]
+            with self._driver:
+                why = str(error) if isinstance(error, Unusable | SetupError) else repr(error)
+                self.peer.close_channel(negotiation.number, why)
 
     async def _build(self, number: int, earlier: set[asyncio.Task[None]]) -> None:
         outcome: Channel | TransferError
@@ -164,11 +194,16 @@ class PeerConnection(Handler):
             why = error if isinstance(error, Unusable) else repr(error)
             outcome = TransferError("link_lost", f"setting up a transport failed: {why}")
         with self._driver as machine:
-            del self._negotiations[number]
+            negotiation = self._negotiations.pop(number)
             if isinstance(outcome, TransferError):
                 machine.channel_not_built(self.peer, number, outcome)
                 return
             self.numbers[outcome.id] = number
+            if outcome.mends:
+                self._negotiations[number] = negotiation
+                self._upkeeps[number] = self._context.reactor.spawn(
+                    self._keep_up(outcome, negotiation)
+                )
             if outcome.control_socket:
                 self.connection.add_unix_socket(outcome.control_socket)
             machine.channel_built(self.peer, self._context.channels.add(self.peer, number, outcome))
@@ -186,7 +221,7 @@ class PeerConnection(Handler):
         if self.connection.error and not (self._building or self._closing):
             self._context.connections.pop(self.peer, None)
 
-    def _send_step(self, step: Step) -> None:
+    def _send_step(self, step: Step | Lost) -> None:
         with self._context.reactor:
             self.connection.send(step)
 

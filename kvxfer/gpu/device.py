@@ -22,11 +22,19 @@ def _kernels(gpu: int) -> tuple[int, int]:
     return int(move), int(checksum)
 
 
+def needs_flush(gpu: int) -> bool:
+    """Whether a kernel may miss what a NIC has written, unless that is flushed."""
+    return attribute(gpu, "GPU_DIRECT_RDMA_WRITES_ORDERING") < _ORDERED_FOR_OWNER
+
+
+def can_flush(gpu: int) -> bool:
+    return bool(attribute(gpu, "GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS") & 1)
+
+
 def open_device(gpu: int) -> _core.Device:
     """Compile and load the copy kernels, so that no transfer has to."""
-    needs_flush = attribute(gpu, "GPU_DIRECT_RDMA_WRITES_ORDERING") < _ORDERED_FOR_OWNER
-    can_flush = bool(attribute(gpu, "GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS") & 1)
-    return _core.Device(int(context(gpu)), *_kernels(gpu), needs_flush and can_flush)
+    # Where a flush is needed and cannot be made, no NIC is let into the pool.
+    return _core.Device(int(context(gpu)), *_kernels(gpu), needs_flush(gpu) and can_flush(gpu))
 
 
 def stream_getter(gpu: int | None) -> Callable[[], int]:

@@ -26,8 +26,42 @@ void Channel::add(std::unique_ptr<Path> path) {
   Lock lock(pool_->mutex);
   if (stopping_) return;
   PathState& state = *paths_.emplace_back(std::make_unique<PathState>());
-  state.channel = this, state.path = std::move(path);
+  state.channel = this, state.number = counted_.size(), state.path = std::move(path);
+  counted_.emplace_back();
   pool_->add(state);
+  pool_->wake(lock);
+}
+
+Channel::Paths::iterator Channel::find(u32 number) {
+  const auto found = std::find_if(paths_.begin(), paths_.end(),
+                                  [&](const auto& each) { return each->number == number; });
+  if (found == paths_.end()) throw std::invalid_argument("the channel has no such path");
+  return found;
+}
+
+u64 Channel::retire(u32 number) {
+  Lock lock(pool_->mutex);
+  PathState& state = **find(number);
+  pool_->remove(state, lock);
+  const u64 taken = state.path->taken();
+  pool_->wake(lock);  // another path may be the one that holds the fewest now
+  return taken;
+}
+
+void Channel::remove(u32 number, u64 taken) {
+  Lock lock(pool_->mutex);
+  Path& path = *(*find(number))->path;
+  lock.unlock();
+  {
+    Device::Scope scope(device().get());
+    Copier copier(device().get());
+    path.hand_back(*this, copier, taken);
+  }
+  counters();
+  lock.lock();
+  const auto found = find(number);
+  const auto removed = std::move(*found);  // freed once the lock is, as it may hold jobs
+  paths_.erase(found);
   pool_->wake(lock);
 }
 
@@ -50,10 +84,9 @@ void Channel::free_paths() {
 
 std::vector<Counters> Channel::counters() {
   Lock lock(pool_->mutex);
-  if (!paths_.empty()) counted_.clear();
   for (const auto& each : paths_) {
     const auto& c = each->path->counters;
-    counted_.push_back({c.nbytes, c.direct, c.packed, c.writes, c.errors});
+    counted_[each->number] = {c.nbytes, c.direct, c.packed, c.writes, c.errors};
   }
   return counted_;
 }
@@ -150,24 +183,27 @@ u32 Channel::demand() const {
 PathState& Channel::next_turn(std::optional<Slice>& slice) {
   u32 fewest = UINT_MAX;
   for (const auto& path : paths_) {
-    if (!path->running && path->wish.hungry) fewest = std::min(fewest, path->wish.held);
+    if (!path->running && !path->failed && path->wish.hungry)
+      fewest = std::min(fewest, path->wish.held);
   }
   for (;;) {
     PathState& path = *paths_[last_path_ = (last_path_ + 1) % paths_.size()];
     const bool fed = path.wish.hungry && path.wish.held == fewest && !queue_.empty();
     if (path.running || path.failed || !(fed || path.due)) continue;
-    if (fed) slice = take(queue_.pop());
+    if (fed) slice = take(queue_.pop(), path.path->packs_all());
     return path;
   }
 }
 
-std::optional<Slice> Channel::take(Job& job) {
+std::optional<Slice> Channel::take(Job& job, bool packed) {
   queue_.remove(job);
-  const auto frame = job.live && !job.cancelled ? slicer_.cut(job) : std::nullopt;
+  const auto frame = job.live && !job.cancelled ? slicer_.cut(job, packed) : std::nullopt;
   if (!frame) return std::nullopt;
   job.untaken -= u64(frame->layers) * frame->segments;
   if (job.untaken) refresh(job);
-  return hand_out(job, *frame);
+  Slice slice = hand_out(job, *frame);
+  slice.packed |= packed;
+  return slice;
 }
 
 std::optional<Slice> Channel::claim(const Frame& frame) {
@@ -212,6 +248,16 @@ void Channel::finish(Slice& slice, Path& path, Copier& copier) {
 void Channel::abandon(Slice& slice) {
   Lock lock(pool_->mutex);
   release(*slice.job, lock);
+}
+
+void Channel::put_back(Slice& slice) {
+  Job& job = *slice.job;
+  Lock lock(pool_->mutex);
+  queue_.remove(job);
+  slicer_.put_back(job, slice.frame);
+  job.untaken += u64(slice.frame.layers) * slice.frame.segments;
+  refresh(job);
+  release(job, lock);
 }
 
 void Channel::release(Job& job, Lock& lock) {

@@ -17,7 +17,13 @@ class Channel {
   ~Channel() { stop(); }
   Channel(const Channel&) = delete;
 
+  // Paths are numbered as they are added. One thread at a time may add one, and none of these
+  // three may run beside `stop`.
   void add(std::unique_ptr<Path> path);
+  // The path gets no more turns, but keeps its slices. Returns its `taken`.
+  u64 retire(u32 number);
+  // After `retire`: other paths send the slices that the receiver has not `taken` from this one.
+  void remove(u32 number, u64 taken);
   // `totals` has each overlap's number of segments; `layer` is an index into the layers, or -1 for
   // all.
   std::shared_ptr<Job> start(u64 epoch, const std::vector<u32>& totals, u32 slot, u64 generation,
@@ -42,7 +48,8 @@ class Channel {
   std::optional<Slice> claim(const Frame& frame);
   // Each slice ends in one of these, once this endpoint touches its part of the pool no more.
   void finish(Slice& slice, Path& path, Copier& copier);
-  void abandon(Slice& slice);  // only for a cancelled job
+  void abandon(Slice& slice);   // only for a cancelled job
+  void put_back(Slice& slice);  // only once none of it can arrive any more
 
   // For the pool and the watch, under the pool's lock.
   Share share;
@@ -52,7 +59,10 @@ class Channel {
   PathState& next_turn(std::optional<Slice>& slice);  // only while there is `demand`
 
  private:
-  std::optional<Slice> take(Job& job);
+  using Paths = std::vector<std::unique_ptr<PathState>>;
+
+  Paths::iterator find(u32 number);
+  std::optional<Slice> take(Job& job, bool packed = false);
   void copy_inline(Job& job, WorkerPool::Lock& lock);
   Slice hand_out(Job& job, const Frame& frame);
   void release(Job& job, WorkerPool::Lock& lock);
@@ -66,8 +76,8 @@ class Channel {
 
   std::unordered_map<u64, std::shared_ptr<Job>> jobs_;  // by epoch
   JobQueue queue_;
-  std::vector<std::unique_ptr<PathState>> paths_;
-  std::vector<Counters> counted_;
+  Paths paths_;
+  std::vector<Counters> counted_;  // by number
   size_t last_path_ = 0;
   i64 last_priority_ = 0;  // stands for frames that have not been read yet
   bool stopping_ = false;

@@ -224,6 +224,12 @@ void Copier::copy(const Slice& slice, Mode mode, char* dense) {
   device_->synchronize(workspace_.stream);
 }
 
+void Copier::copy_nearby(const Slice& slice, Mode mode, u64 dense) {
+  if (!device_) return copy_on_host(slice, mode, dense);
+  launch(slice, mode, dense);
+  device_->synchronize(workspace_.stream);
+}
+
 void Copier::settle() {
   if (device_) device_->settle(workspace_.stream);
 }

@@ -22,6 +22,8 @@ class Copier {
   // `dense` is the packed side's buffer. On a GPU, `start` returns before the copy is done.
   Completion start(const Slice& slice, Mode mode, char* dense = nullptr);
   void copy(const Slice& slice, Mode mode, char* dense = nullptr);
+  // As `copy`, with a packed side that is in the same kind of memory as the pool.
+  void copy_nearby(const Slice& slice, Mode mode, u64 dense);
   // After an exception: waits for whatever has been started. It needs no Scope.
   void settle();
   // One sum for each layer of the slice: of the source for kPack, of the destination for kUnpack.

@@ -32,7 +32,9 @@ struct WorkerError : std::runtime_error {
 struct Event {
   EventKind kind;
   u64 channel;
-  u64 epoch;  // the job's; for kPassed, the token that `StreamWatcher::mark` was given
+  // For kMoved the job's epoch, for kPassed the token that `StreamWatcher::mark` was given, and
+  // otherwise the path's number.
+  u64 epoch;
   std::string text;
 };
 

@@ -44,6 +44,11 @@ struct Progress {
   u64 checksum = 0;
 };
 
+// Some segments of one layer.
+struct Range {
+  u32 layer, begin, end;
+};
+
 // All but `cancelled` is guarded by the worker pool's lock.
 struct Job : std::enable_shared_from_this<Job> {
   Channel* channel = nullptr;
@@ -59,6 +64,7 @@ struct Job : std::enable_shared_from_this<Job> {
   std::vector<Table> tables;
   std::vector<Progress> layers;
   std::map<std::pair<u32, u32>, u32> early;  // (layer, first segment) to end, beyond `taken`
+  std::list<Range> undelivered;              // taken once, by a path that has failed
   u64 remaining = 0, untaken = 0;            // segments, over all layers
   u32 in_flight = 0;                         // slices
   std::optional<std::list<Job*>::iterator> queued;
@@ -108,21 +114,32 @@ void for_each_plane(const Slice& slice, Mode mode, u64 dense, Visit&& visit) {
 
 // Calls emit(src, dst, bytes) for each fragment of one plane, adjacent ones merged.
 template <typename Emit>
-void walk_plane(const Slice& slice, Mode mode, const Shape& shape, u64 src, u64 dst, Emit&& emit) {
+void walk_plane(const Slice& slice, Mode mode, const Shape shape, u64 src, u64 dst, Emit&& emit) {
   u64 run_src = 0, run_dst = 0, run_bytes = 0;
-  for (u32 s = 0; s < slice.frame.segments; ++s) {
-    const StridedCopy strided = make_copy(shape, slice.segments[s], mode);
-    for (u32 o = 0; o < strided.outer.count; ++o) {
-      for (u32 m = 0; m < strided.middle.count; ++m) {
-        u64 from = src + strided.src + o * strided.outer.src + m * strided.middle.src;
-        u64 to = dst + strided.dst + o * strided.outer.dst + m * strided.middle.dst;
-        for (u32 i = 0; i < strided.inner.count;
-             ++i, from += strided.inner.src, to += strided.inner.dst) {
-          if (from != run_src + run_bytes || to != run_dst + run_bytes) {
-            if (run_bytes) emit(run_src, run_dst, run_bytes);
-            run_src = from, run_dst = to, run_bytes = 0;
-          }
-          run_bytes += strided.bytes;
+  StridedCopy form{};  // but for its offsets, the same for all segments of as many rows
+  const auto add = [&](u64 from, u64 to) {
+    if (from != run_src + run_bytes || to != run_dst + run_bytes) {
+      if (run_bytes) emit(run_src, run_dst, run_bytes);
+      run_src = from, run_dst = to, run_bytes = 0;
+    }
+    run_bytes += form.bytes;
+  };
+  for (u32 s = 0, rows = 0; s < slice.frame.segments; ++s) {
+    const Segment& segment = slice.segments[s];
+    if (segment.rows != rows) form = make_copy(shape, segment, mode), rows = segment.rows;
+    const i64 dense = segment.position * shape.row_bytes();
+    const u64 from =
+        src + (mode == kUnpack ? dense : shape.src.at(segment.src_block, segment.src_row));
+    const u64 to = dst + (mode == kPack ? dense : shape.dst.at(segment.dst_block, segment.dst_row));
+    if (form.fragments() == 1) {
+      add(from, to);
+      continue;
+    }
+    for (u32 o = 0; o < form.outer.count; ++o) {
+      for (u32 m = 0; m < form.middle.count; ++m) {
+        for (u32 i = 0; i < form.inner.count; ++i) {
+          add(from + o * form.outer.src + m * form.middle.src + i * form.inner.src,
+              to + o * form.outer.dst + m * form.middle.dst + i * form.inner.dst);
         }
       }
     }

@@ -40,6 +40,12 @@ class Path {
   // After the last turn. Once this returns, nothing that the path has started touches the pool.
   virtual void stop() {}
   virtual Signal signal() const { return {}; }
+  virtual bool packs_all() const { return false; }  // it cannot reach one of the pools
+
+  // For a path that its channel can outlive, after the last turn. A receiving one tells how many
+  // slices it has taken. Given that number, the sending one finishes those and puts back the rest.
+  virtual u64 taken() const { return 0; }
+  virtual void hand_back(Channel&, Copier&, u64 /*taken*/) {}
 
   Counts<std::atomic<u64>> counters;
 };

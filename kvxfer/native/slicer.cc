@@ -20,8 +20,8 @@ void count_fragments(const Shape shape, u64 planes, const Segment* segments, u32
       const StridedCopy strided = make_copy(shape, segment, view);
       fragments = strided.fragments(), bytes = strided.bytes;
     }
-    const i64 src = segment.src_block * shape.src.block + segment.src_row * shape.src.row;
-    const i64 dst = segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row;
+    const i64 src = shape.src.at(segment.src_block, segment.src_row);
+    const i64 dst = shape.dst.at(segment.dst_block, segment.dst_row);
     const bool joined = (view == kUnpack || src == src_end) & (view == kPack || dst == dst_end);
     out[i] += planes * (fragments - joined);
     src_end = fragments == 1 ? src + bytes : -1, dst_end = fragments == 1 ? dst + bytes : -1;
@@ -112,7 +112,7 @@ u32 Slicer::available(const Job& job, u32 index) const {
          first;
 }
 
-std::optional<Slicer::Ready> Slicer::first_ready(const Job& job) const {
+std::optional<Range> Slicer::first_ready(const Job& job) const {
   for (u32 i = layers_.size(); copy_at_end_ && i--;) {
     if (job.layers[i].wanted && available(job, i) < job.tables[layers_[i].overlap].total)
       return std::nullopt;
@@ -120,38 +120,62 @@ std::optional<Slicer::Ready> Slicer::first_ready(const Job& job) const {
   for (u32 i = 0; i < layers_.size(); ++i) {
     const u32 taken = job.layers[i].taken;
     if (taken == job.tables[layers_[i].overlap].known) continue;
-    if (const u32 segments = available(job, i); segments > taken) return Ready{i, segments};
+    if (const u32 segments = available(job, i); segments > taken) return Range{i, taken, segments};
   }
   return std::nullopt;
 }
 
-std::optional<Frame> Slicer::cut(Job& job) const {
-  const auto found = first_ready(job);
-  if (!found) return std::nullopt;
-  const u32 first = found->layer, begin = job.layers[first].taken, ready = found->segments;
-  const Table& table = job.tables[layers_[first].overlap];
-  const u64 limit = table.packed ? tuning_.packed_bytes : tuning_.direct_bytes;
-  const Segment* const segments = table.segments.get();
+u64 Slicer::limit(const Job& job, u32 layer, bool packed) const {
+  packed |= job.tables[layers_[layer].overlap].packed;
+  return packed ? tuning_.packed_bytes : tuning_.direct_bytes;
+}
+
+Frame Slicer::first_part(const Job& job, Range range, u64 limit) const {
+  auto [layer, begin, end] = range;
+  const Segment* const segments = job.tables[layers_[layer].overlap].segments.get();
   const auto bytes_to = [&](const Segment& last) -> u64 {
-    return (last.position + last.rows - segments[begin].position) * layers_[first].row_bytes;
+    const i64 rows = last.position + last.rows - segments[range.begin].position;
+    return rows * layers_[range.layer].row_bytes;
   };
-  u32 end = ready;
-  if (const u64 all = bytes_to(segments[ready - 1]); all > limit) {
+  if (const u64 all = bytes_to(segments[end - 1]); all > limit) {
     // Equal parts, so that no sliver is left over.
-    const u64 part = std::min(limit, all / (all / limit + 1) + bytes_to(segments[begin]));
-    end = std::partition_point(segments + begin + 1, segments + ready,
+    const u64 parts = (all + limit - 1) / limit;
+    const u64 part = std::min(limit, all / parts + bytes_to(segments[begin]));
+    end = std::partition_point(segments + begin + 1, segments + end,
                                [&](const Segment& last) { return bytes_to(last) <= part; }) -
           segments;
   }
-  const u64 bytes = bytes_to(segments[end - 1]);
+  return {job.epoch, layer, 1, begin, end - begin, bytes_to(segments[end - 1])};
+}
+
+std::optional<Frame> Slicer::cut(Job& job, bool packed) const {
+  if (!job.undelivered.empty()) {
+    Range& range = job.undelivered.front();
+    const Frame frame = first_part(job, range, limit(job, range.layer, packed));
+    if ((range.begin += frame.segments) == range.end) job.undelivered.pop_front();
+    return frame;
+  }
+  const auto ready = first_ready(job);
+  if (!ready) return std::nullopt;
+  const u32 first = ready->layer;
+  const u64 most = limit(job, first, packed);
+  Frame frame = first_part(job, *ready, most);
+  const u32 end = ready->begin + frame.segments;
   u32 last = first + 1;
-  while (end == ready && last < layers_.size() && layers_[last].like_last &&
-         (last - first + 1) * bytes <= limit && job.layers[last].taken == begin &&
+  while (end == ready->end && last < layers_.size() && layers_[last].like_last &&
+         (last - first + 1) * frame.bytes <= most && job.layers[last].taken == ready->begin &&
          available(job, last) >= end) {
     ++last;
   }
   for (u32 i = first; i < last; ++i) job.layers[i].taken = end;
-  return Frame{job.epoch, first, last - first, begin, end - begin, (last - first) * bytes};
+  frame.layers = last - first, frame.bytes *= frame.layers;
+  return frame;
+}
+
+void Slicer::put_back(Job& job, const Frame& frame) const {
+  const u32 end = frame.first_segment + frame.segments;
+  for (u32 i = 0; i < frame.layers; ++i)
+    job.undelivered.push_back({frame.first_layer + i, frame.first_segment, end});
 }
 
 void Slicer::check_length(const Frame& frame) const {

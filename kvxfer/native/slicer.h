@@ -28,8 +28,10 @@ class Slicer {
   // Puts segments behind those that are `known`, where no worker reads yet.
   Addition prepare(Job& job, u32 overlap, const Segment* segments, u32 count) const;
 
-  bool has_slice(const Job& job) const { return bool(first_ready(job)); }
-  std::optional<Frame> cut(Job& job) const;  // and marks it as taken
+  bool has_slice(const Job& job) const { return !job.undelivered.empty() || first_ready(job); }
+  // Marks it as taken. `packed`: it will be, however large its fragments are.
+  std::optional<Frame> cut(Job& job, bool packed) const;
+  void put_back(Job& job, const Frame& frame) const;  // it is cut anew, before the rest
 
   // These throw kViolated. `accept` marks the frame as taken.
   void check_length(const Frame& frame) const;
@@ -38,11 +40,9 @@ class Slicer {
   Slice slice(Job& job, const Frame& frame) const;
 
  private:
-  struct Ready {
-    u32 layer, segments;
-  };
-
-  std::optional<Ready> first_ready(const Job& job) const;
+  std::optional<Range> first_ready(const Job& job) const;
+  u64 limit(const Job& job, u32 layer, bool packed) const;
+  Frame first_part(const Job& job, Range range, u64 limit) const;
   u32 available(const Job& job, u32 layer) const;
 
   std::vector<Layer> layers_;

@@ -15,6 +15,8 @@ using u32 = unsigned int;
 
 struct Strides {
   i64 block, row, head, item;
+
+  KVXFER_INLINE i64 at(u32 blocks, u32 rows) const { return blocks * block + rows * row; }
 };
 
 // How one part of a layer lies on both sides. A row is one token, or a whole opaque block.
@@ -61,8 +63,8 @@ KVXFER_INLINE bool absorb(StridedCopy& strided, Axis& axis) {
 KVXFER_INLINE StridedCopy make_copy(const Shape& shape, const Segment& segment, Mode mode) {
   const Axis rows{segment.rows, shape.src.row, shape.dst.row};
   const Axis heads{shape.heads, shape.src.head, shape.dst.head};
-  StridedCopy strided{segment.src_block * shape.src.block + segment.src_row * shape.src.row,
-                      segment.dst_block * shape.dst.block + segment.dst_row * shape.dst.row,
+  StridedCopy strided{shape.src.at(segment.src_block, segment.src_row),
+                      shape.dst.at(segment.dst_block, segment.dst_row),
                       shape.item_bytes,
                       {shape.items, shape.src.item, shape.dst.item},
                       shape.head_outer ? rows : heads,

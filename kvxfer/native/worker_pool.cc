@@ -86,10 +86,13 @@ void WorkerPool::remove(Channel& channel, const std::vector<std::unique_ptr<Path
                         Lock& lock) {
   channels_.erase(std::remove(channels_.begin(), channels_.end(), &channel), channels_.end());
   channel.share.listed = true;  // so that it is never listed again
-  for (const auto& path : paths) {
-    turn_ended_.wait(lock, [&] { return !path->running; });
-    if (by_key_.erase(path->key)) epoll_ctl(epoll_, EPOLL_CTL_DEL, path->signal.fd, nullptr);
-  }
+  for (const auto& path : paths) remove(*path, lock);
+}
+
+void WorkerPool::remove(PathState& path, Lock& lock) {
+  path.failed = true;
+  turn_ended_.wait(lock, [&] { return !path.running; });
+  if (by_key_.erase(path.key)) epoll_ctl(epoll_, EPOLL_CTL_DEL, path.signal.fd, nullptr);
 }
 
 void WorkerPool::notice(Channel& channel) {
@@ -154,7 +157,7 @@ bool WorkerPool::take_turn(Lock& lock) {
     heed(events, count);
   }
   copiers_.push_back(std::move(copier));
-  path.running = false, path.wish = wish, path.failed = path.path->counters.errors;
+  path.running = false, path.wish = wish, path.failed |= path.path->counters.errors > 0;
   path.due |= wish.when == Wish::kNow;
   if (path.sleeper && wish.when == Wish::kOnSignal) path.sleeper->resume();
   notice(*channel);
@@ -173,7 +176,7 @@ Wish WorkerPool::run(PathState& path, Copier& copier, std::optional<Slice> slice
     copier.settle();
     const auto* known = dynamic_cast<const WorkerError*>(&error);
     ++path.path->counters.errors;
-    events_->post(known ? known->kind : kFailed, path.channel->id(), 0, error.what());
+    events_->post(known ? known->kind : kFailed, path.channel->id(), path.number, error.what());
     return {};
   }
 }

@@ -19,6 +19,7 @@ class Sleeper;
 // What the pool knows of a path.
 struct PathState {
   Channel* channel;
+  u32 number;  // among all that its channel has had
   std::unique_ptr<Path> path;
   Signal signal;
   Wish wish;
@@ -54,6 +55,7 @@ class WorkerPool {
   std::mutex mutex;
 
   void add(PathState& path);
+  void remove(PathState& path, Lock& lock);  // returns once it is not running, as it never will
   // Returns once none of the channel's paths is running. None will run again.
   void remove(Channel& channel, const std::vector<std::unique_ptr<PathState>>& paths, Lock& lock);
   // The channel may have a path that wants a turn. A thread that takes no turn itself must `wake`.

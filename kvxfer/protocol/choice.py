@@ -68,6 +68,11 @@ def fell_back(layout: LayoutMap, chosen: str, same_host: bool) -> bool:
     return merit(layout, chosen, 0) < merit(layout, nearby if same_host else "rdma", 0)
 
 
+def may_improve(refusals: Sequence[Refusal]) -> bool:
+    """Whether RDMA was passed over though both sides have it, as when a port is down."""
+    return any(each.transport == "rdma" and each.side is Side.BETWEEN for each in refusals)
+
+
 def explain(named: bool, detail: str, refusals: Sequence[Refusal]) -> str:
     """Return a channel's `why`. `named`: one of the endpoints offered no other transport."""
     if named:

@@ -102,6 +102,15 @@ class Step(Message):
     code: str | None = None
 
 
+class Lost(Message):
+    """One path of a channel has ended. Only the receiver, once it has fenced it, says `taken`."""
+
+    channel: Count
+    path: Count
+    message: str
+    taken: Count | None = None
+
+
 class Hangup(Message):
     channel: Count
     fenced: bool = field(name="cut")
@@ -191,9 +200,8 @@ class Stopped(Message):
 
 
 Record = Want | Offer | Grant | Extend | Confirm | Ack
-AnyMessage = (
-    Hello | Ping | Bye | Call | Reply | Open | Step | Hangup | Record | Renew | Fail | Stopped
-)
+_AboutChannel = Open | Step | Lost | Hangup
+AnyMessage = Hello | Ping | Bye | Call | Reply | _AboutChannel | Record | Renew | Fail | Stopped
 
 
 def own_hello(role: str) -> Hello:

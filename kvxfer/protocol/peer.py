@@ -122,7 +122,9 @@ class Peer(PeerState):
             self.current.degraded = channel.degraded
             self.close_channel(channel.number, "it is no better than the one in use")
         else:
-            self._act(ChannelChosen(self, channel, again=self._best is not None))
+            # A receiver also builds those that the sender will find no better.
+            if all(c is channel or c.merit < channel.merit for c in self.channels.values()):
+                self._act(ChannelChosen(self, channel, again=self._best is not None))
             self._best = max(self._best or channel.merit, channel.merit)
             self._reprobe_gap = _FIRST_REPROBE_SECONDS
             self._reprobe_at = now + _FIRST_REPROBE_SECONDS

@@ -1,11 +1,12 @@
 """What a transport is given, and what it builds."""
 
+import asyncio
 import itertools
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from kvxfer.cache.memory import Memory, View
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap, Plane
 from kvxfer.protocol.choice import Code, Mode
+from kvxfer.protocol.messages import Lost
 from kvxfer.settings import Network
 from kvxfer.transport import tuning
 from kvxfer.transport.progress_table import ProgressTable
@@ -48,6 +50,35 @@ class Resources:
     listen_host: str | None
     copy_at_end: bool | None
     """None leaves it to each channel."""
+    problems: dict[object, str] = field(default_factory=dict)
+    """The endpoint is unhealthy while any thread keeps an entry here."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """How a channel's upkeep talks to the peer's, on the control thread."""
+
+    channel: int
+    """Its number on the connection."""
+    exchange: Exchange
+    next_round: Callable[[], AbstractContextManager[None]]
+    """An exception in its block also ends the peer's, and leaves the two in step."""
+    send: Callable[[Lost], None]
+    losses: asyncio.Queue[Lost]
+    """The peer's, and those that our own workers report."""
+    log: Callable[[int, str], None]
+
+
+class Upkeep(ABC):
+    """Lets a channel outlive its paths."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Stands in for the channel's `detail`."""
+
+    @abstractmethod
+    async def run(self, line: Line) -> None:
+        """Replace paths, in step with the peer, until cancelled. An exception ends the channel."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,17 +105,24 @@ class Channel:
     num_nics: int = 0
     """How many are in use, at both endpoints together."""
     degraded: bool = False
-    """A new channel might use more NICs, so one is tried from time to time."""
+    """A new channel might be better, so one is tried from time to time."""
+    upkeep: Upkeep | None = None
 
     # The negotiation adds these.
     transport: str = ""
     merit: tuple[int, int] = (0, 0)
     choice: str = ""
     """`named` or `auto`."""
-    why: str = ""
-    """Why this transport was chosen, and `detail`."""
+    explain: Callable[[str], str] = str
+    """Adds to a `detail` why this transport was chosen."""
+    mends: bool = False
+    """Both sides run its `upkeep`. Otherwise it ends with the first of its paths."""
     fell_back: bool = False
     """`auto` had to take a slower transport than suits where the two pools are."""
+
+    @property
+    def why(self) -> str:
+        return self.explain(self.upkeep.describe() if self.upkeep else self.detail)
 
     async def close(self) -> None:
         """When this returns, neither side's workers touch our pool through the channel.
@@ -105,12 +143,15 @@ class Builder:
         sending: bool,
         checksum: bool = False,
         dialed_host: str | None = None,
+        peer_mends: bool = False,
     ) -> None:
         self.id = next(_channel_ids)
         self.resources, self.layout = resources, layout
         self.sending, self.checksum = sending, checksum
         self.dialed_host = dialed_host
         """The peer's IP address if we dialed it; None if it dialed us."""
+        self.peer_mends = peer_mends
+        """Unlike the first release, it can replace the paths of an open channel."""
         self.copy_at_end = bool(resources.copy_at_end)
         self.cleanup = ExitStack()
         self.undo = self.cleanup.enter_context(ExitStack())
@@ -186,6 +227,9 @@ class Transport(ABC):
         needs undoing on `builder.undo` at once. Any exception makes the transport unusable for
         this peer; raise Unusable where you can say why.
         """
+
+    def check(self) -> None:  # noqa: B027
+        """Raise SetupError if it could not be used just now. Only a named one must pass."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the constructor took. All channels are closed by now."""

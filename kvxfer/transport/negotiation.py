@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,9 +13,9 @@ from kvxfer.errors import SetupError, TransferError, printable
 from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.protocol import choice
 from kvxfer.protocol.choice import Code, Refusal, Side
-from kvxfer.protocol.messages import Step
+from kvxfer.protocol.messages import Lost, Step
 from kvxfer.settings import TRANSPORTS
-from kvxfer.transport.base import Builder, Channel, Resources, Transport, Unusable
+from kvxfer.transport.base import Builder, Channel, Line, Resources, Transport, Unusable
 from kvxfer.transport.cuda_ipc import CudaIpc
 from kvxfer.transport.rdma.transport import Rdma
 from kvxfer.transport.shm import Shm
@@ -59,6 +60,8 @@ class Transports:
                     continue
                 try:
                     self.usable[name] = make(resources)
+                    if wanted == name:
+                        self.usable[name].check()
                 except SetupError as error:
                     if wanted == name or name == "tcp":  # tcp fails only for a port in use
                         raise
@@ -73,9 +76,9 @@ class Transports:
 
 
 class Negotiation:
-    """One side of the building of one channel. Both sides take the same steps.
+    """One side of the building of one channel, and of its upkeep. Both take the same steps.
 
-    `send` passes a step to the peer's `deliver`. Both are called on the control thread.
+    `send` passes a message to the peer's `deliver`. Both are called on the control thread.
     """
 
     def __init__(
@@ -87,7 +90,7 @@ class Negotiation:
         sending: bool,
         checksum: bool,
         dialed_host: str | None,
-        send: Callable[[Step], None],
+        send: Callable[[Step | Lost], None],
     ) -> None:
         self.number = number
         self.channel_ids: list[int] = []
@@ -99,11 +102,30 @@ class Negotiation:
             Builder, sending=sending, checksum=checksum, dialed_host=dialed_host
         )
         self._inbox: asyncio.Queue[Step] = asyncio.Queue(64)
+        self._losses: asyncio.Queue[Lost] = asyncio.Queue(4096)
         self._round = 0
 
-    def deliver(self, step: Step) -> None:
-        """Take one of the peer's steps. Raises asyncio.QueueFull if it floods us."""
-        self._inbox.put_nowait(step)
+    def deliver(self, message: Step | Lost) -> None:
+        """Raises asyncio.QueueFull if the peer floods us."""
+        if isinstance(message, Step):
+            self._inbox.put_nowait(message)
+        else:
+            self._losses.put_nowait(message)
+
+    def line(self, log: Callable[[int, str], None]) -> Line:
+        """For the upkeep of the channel that `run` has returned."""
+        return Line(self.number, self._exchange, self._next_round, self._send, self._losses, log)
+
+    @contextmanager
+    def _next_round(self) -> Iterator[None]:
+        self._round += 1
+        try:
+            yield
+        except _PeerGaveUp:
+            raise
+        except Exception as error:
+            self._step(failed=str(error), code=Code.FAILED.value)
+            raise
 
     async def run(self) -> Channel:
         """Return a channel that has passed a real copy, or raise `choice.NoTransport`.
@@ -112,15 +134,21 @@ class Negotiation:
         """
         ours, layout, refusals = self._transports, self._layout, []
         theirs = await self._exchange(
-            {"usable": list(ours.usable), "missing": ours.missing, "host": _boot_id()}
+            {
+                "usable": list(ours.usable),
+                "missing": ours.missing,
+                "host": _boot_id(),
+                "mends": True,
+            }
         )
+        mends = theirs.get("mends") is True
         for name in choice.preference(layout):
             if name not in ours.usable:
                 refusals.append(Refusal(name, Side.HERE, Code.NOT_OFFERED, ours.missing[name]))
             elif name not in theirs["usable"]:
                 why = printable(theirs["missing"].get(name, "it is unknown"))
                 refusals.append(Refusal(name, Side.PEER, Code.NOT_OFFERED, why))
-            elif isinstance(tried := await self._try(name), Refusal):
+            elif isinstance(tried := await self._try(name, mends), Refusal):
                 refusals.append(tried)
             else:
                 named = len(ours.usable) == 1 or len(theirs["usable"]) == 1
@@ -130,7 +158,9 @@ class Negotiation:
                     transport=name,
                     merit=choice.merit(layout, name, tried.num_nics),
                     choice="named" if named else "auto",
-                    why=choice.explain(named, tried.detail, refusals),
+                    explain=partial(choice.explain, named, refusals=refusals),
+                    mends=mends and bool(tried.upkeep),
+                    degraded=tried.degraded or choice.may_improve(refusals),
                     fell_back=not named and choice.fell_back(layout, name, same_host),
                 )
         self.verdict = choice.NoTransport.of(refusals)
@@ -139,8 +169,8 @@ class Negotiation:
         await self._exchange({})
         raise self.verdict
 
-    async def _try(self, name: str) -> Channel | Refusal:
-        builder = self._new_builder(self._transports.resources, self._layout)
+    async def _try(self, name: str, peer_mends: bool) -> Channel | Refusal:
+        builder = self._new_builder(self._transports.resources, self._layout, peer_mends=peer_mends)
         self.channel_ids.append(builder.id)
         self._round += 1
         try:

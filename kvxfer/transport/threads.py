@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from kvxfer.util.threads import in_thread
@@ -20,5 +21,8 @@ async def off_thread(work: Callable[[], T], interrupt: Callable[[], None] | None
     except asyncio.CancelledError:
         if interrupt:
             interrupt()
-        await asyncio.gather(future, return_exceptions=True)
+        while not future.done():
+            with suppress(asyncio.CancelledError):  # a second one must not cut the wait short
+                await asyncio.wait([future])
+        future.exception()
         raise

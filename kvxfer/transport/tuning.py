@@ -21,6 +21,10 @@ SPIN_NS = 50_000 if CORES >= 8 else 0
 """How long a sender looks for the next layer, and an RDMA path for the next arrival."""
 BATCH_FROM = 32 * _KIB
 """The copy engines move fragments of half this size at half the speed of TCP."""
+RDMA_PACKED_BOUNDS = _MIB, 16 * _MIB
+"""Of the size of a packed slice, as a peer may ask for it. The first release has the least."""
+_PACKED_ON_GPU = 4 * _MIB
+RDMA_RING_BYTES = 4 * _PACKED_ON_GPU
 _STAGED_FRAME, _LONGEST_FRAME = 2 * _MIB, 4 * _MIB
 
 
@@ -74,8 +78,13 @@ def waking_bytes(layout: LayoutMap) -> int:
     return 0 if layout.dst.on_gpu else 512 * _KIB
 
 
-def rdma(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
-    """Writes of up to 4 KiB cannot fill a fast NIC. `staged`: it cannot reach one of the pools.
+def rdma_packed_bytes(*, on_gpu: bool) -> int:
+    """On a busy GPU each slice waits for a kernel to end. With less, direct writes would win."""
+    return _PACKED_ON_GPU if on_gpu else _MIB
+
+
+def rdma(layout: LayoutMap, packed_bytes: int) -> _core.Tuning:
+    """Writes of up to 4 KiB cannot fill a fast NIC.
 
     The window follows the network's speed, so that a cancel drains soon on a slow one, and a slow
     NIC leaves the work to faster ones.
@@ -83,8 +92,8 @@ def rdma(layout: LayoutMap, *, staged: bool) -> _core.Tuning:
     return _fit(
         layout,
         direct_bytes=4 * _MIB,
-        packed_bytes=_MIB,
-        pack_below=_ALWAYS if staged else 4 * _KIB + 1,
+        packed_bytes=packed_bytes,
+        pack_below=4 * _KIB + 1,
         spin_ns=SPIN_NS,
         least_window=_MIB,
         most_window=32 * _MIB,

@@ -74,7 +74,7 @@ def parse(field: Field, source: str, value: Any) -> Any:
         return truth(value, source)
     if kind in (int, float):
         with suppress(ValueError):
-            value = kind(text)
+            value = (field.metadata["parser"] or kind)(text)
         _check(field, source, value)
         return min(value, checks.FOREVER) if kind is float else value
     if not text:

@@ -56,6 +56,8 @@ void bind_channel(nb::module_& m) {
                     std::shared_ptr<ProgressWatch>>(),
            "id"_a, "slicer"_a, "checksum"_a, "pool"_a, "watch"_a.none())
       .def("add", &Channel::add, "path"_a)
+      .def("retire", &Channel::retire, "number"_a, WithoutGil())
+      .def("remove", &Channel::remove, "number"_a, "taken"_a, WithoutGil())
       // These three are for benchmarks and tests that drive a channel with no handshake.
       .def(
           "start",

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "bindings/bindings.h"
+#include "job.h"
 #include "rdma/queue_pair.h"
 
 namespace kvxfer {
@@ -115,6 +116,12 @@ const verbs::Library kLibrary{
       return status == kNoReceivePosted ? "no receive was posted" : "the write was refused";
     }};
 
+// For a benchmark of packing. Key 0 is the host's side of a bounce buffer, where a header is first.
+int copy_headers(u64 from, u32 key, u64 to, u32, u32) {
+  if (!key) std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), sizeof(Frame));
+  return 0;
+}
+
 // Two queue pairs, connected to each other, with all their receives posted.
 struct Cable {
   Side sides[2];
@@ -137,6 +144,7 @@ struct Cable {
 
 NB_MODULE(_fake_verbs, m) {
   m.attr("LIBRARY") = u64(&kLibrary);
+  m.attr("HEADERS_ONLY") = u64(&copy_headers);
   nb::class_<Cable>(m, "Cable")
       .def(nb::init<u64>(), "write"_a)
       .def("ibv_qp", &Cable::ibv_qp, "sending"_a);

@@ -11,26 +11,11 @@ namespace {
 
 enum Immediate : u32 { kDirectSlice = 1, kPackedSlice = 2 };
 
-// Both sides lay theirs out alike: a ring of headers for direct slices, then a ring of slots, each
-// for a packed slice behind its header.
-struct BounceBuffer {
-  static constexpr u64 kHeaders = QueuePair::kReceiveDepth, kSlots = 4, kHeaderBytes = 256;
-  u64 packed_bytes;
-
-  u64 header(u64 count) const { return count % kHeaders * kHeaderBytes; }
-  u64 slot(u64 count) const { return kHeaders * kHeaderBytes + count % kSlots * slot_bytes(); }
-  u64 slot_bytes() const { return (packed_bytes / kHeaderBytes + 2) * kHeaderBytes; }
-  u64 bytes() const { return slot(0) + kSlots * slot_bytes(); }
-};
-
-Span checked(const Channel& channel, Span bounce) {
-  if (bounce.size == bounce_buffer_bytes(channel)) return bounce;
-  throw std::invalid_argument("a bounce buffer has the wrong size");
-}
-
 class Keys {
  public:
   Keys(std::vector<Span> spans, const char* whose) : spans_(std::move(spans)), whose_(whose) {}
+
+  bool empty() const { return spans_.empty(); }
 
   // Shortens `bytes` to what the same key covers.
   Keyed find(u64 address, u64& bytes) {
@@ -57,8 +42,8 @@ class Keys {
 
 class RdmaPath : public Path {
  public:
-  RdmaPath(std::shared_ptr<QueuePair> queue, Span bounce)
-      : queue_(std::move(queue)), bounce_buffer_(reinterpret_cast<char*>(bounce.address)) {}
+  RdmaPath(const Channel& channel, std::shared_ptr<QueuePair> queue, const Bounce& bounce)
+      : queue_(std::move(queue)), bounce_(bounce.checked(channel)) {}
 
  protected:
   Signal signal() const override { return {queue_->fd(), EPOLLIN}; }
@@ -71,14 +56,16 @@ class RdmaPath : public Path {
     return queue_->arm() ? Wish::kOnSignal : Wish::kNow;
   }
 
-  // Where the next slice of its kind lies in both bounce buffers.
-  u64 next_offset(const Channel& channel, bool packed) {
-    const BounceBuffer layout{channel.tuning().packed_bytes};
-    return packed ? layout.slot(packed_slices_++) : layout.header(direct_slices_++);
+  u64 count_slice(bool packed) { return packed ? packed_slices_++ : direct_slices_++; }
+
+  void copy_packed(Copier& copier, const Slice& slice, Mode mode, u64 count) const {
+    const u64 dense = bounce_.bytes(count).address;
+    bounce_.ring ? copier.copy_nearby(slice, mode, dense)
+                 : copier.copy(slice, mode, reinterpret_cast<char*>(dense));
   }
 
   const std::shared_ptr<QueuePair> queue_;
-  char* const bounce_buffer_;
+  const Bounce bounce_;
 
  private:
   u64 direct_slices_ = 0, packed_slices_ = 0;
@@ -87,13 +74,12 @@ class RdmaPath : public Path {
 
 class SendingPath : public RdmaPath {
  public:
-  SendingPath(const Channel& channel, std::shared_ptr<QueuePair> queue, Span bounce,
-              Span peer_bounce, Keys pool, Keys peer_pool, u32 max_write)
-      : RdmaPath(std::move(queue), checked(channel, bounce)),
+  SendingPath(const Channel& channel, std::shared_ptr<QueuePair> queue, const Bounce& bounce,
+              const Bounce& peer_bounce, Keys pool, Keys peer_pool, u32 max_write)
+      : RdmaPath(channel, std::move(queue), bounce),
         pool_(std::move(pool)),
         peer_pool_(std::move(peer_pool)),
-        bounce_(bounce),
-        peer_bounce_(checked(channel, peer_bounce)),
+        peer_bounce_(peer_bounce.checked(channel)),
         max_write_(max_write),
         window_(channel.tuning().least_window) {}
 
@@ -105,33 +91,51 @@ class SendingPath : public RdmaPath {
 
   Wish step(Channel& channel, Copier& copier, std::optional<Slice> slice) override {
     bool busy = bool(slice);
-    if (slice) send(channel, copier, std::move(*slice));
+    if (slice) send(copier, std::move(*slice));
     for (; queue_->arrival(); busy = true) land(channel, copier);
     const Wish::When when = flights_.empty() ? Wish::kNever : next_look(channel, busy);
-    const bool full = flights_.size() == BounceBuffer::kHeaders ||
-                      slots_used_ == BounceBuffer::kSlots || flying_bytes_ >= window_;
+    const bool full = flights_.size() == Bounce::kHeaders || slots_used_ == Bounce::kSlots ||
+                      flying_bytes_ >= window_;
     return {when, !full && !queue_->backlogged(), u32(flights_.size())};
   }
 
-  void send(Channel& channel, Copier& copier, Slice slice) {
-    const u64 offset = next_offset(channel, slice.packed);
-    std::memcpy(bounce_buffer_ + offset, &slice.frame, sizeof(Frame));
-    const Keyed from = bounce_.at(offset), to = peer_bounce_.at(offset);
-    if (slice.packed) {
-      copier.copy(slice, kPack, bounce_buffer_ + offset + BounceBuffer::kHeaderBytes);
-      u64 done = 0;
-      const u64 bytes = BounceBuffer::kHeaderBytes + slice.frame.bytes;
-      for (; bytes - done > max_write_; done += max_write_)
-        queue_->write(from + done, to + done, max_write_);
-      queue_->notify(from + done, to + done, bytes - done, kPackedSlice);
-      counters.writes += done / max_write_ + 1;
-    } else {
-      counters.writes += write_fragments(slice);
-      queue_->notify(from, to, sizeof(Frame), kDirectSlice);
-    }
+  bool packs_all() const override { return pool_.empty() || peer_pool_.empty(); }
+
+  void hand_back(Channel& channel, Copier& copier, u64 taken) override {
+    if (taken < landed_ || taken - landed_ > flights_.size())
+      throw std::invalid_argument("the peer names slices that were not on their way");
+    while (landed_ < taken) land(channel, copier);
+    for (; !flights_.empty(); flights_.pop_front()) channel.put_back(flights_.front().slice);
+  }
+
+  void send(Copier& copier, Slice taken) {
+    // Held from here on, so that it is handed back if a post fails.
+    const Slice& slice = flights_.emplace_back(Flight{std::move(taken), 0}).slice;
     slots_used_ += slice.packed;
     flying_bytes_ += slice.frame.bytes;
-    flights_.push_back({std::move(slice), now_ns()});
+    const u64 count = count_slice(slice.packed);
+    const auto [header, from] = bounce_.header(slice.packed, count);
+    const Keyed to = peer_bounce_.header(slice.packed, count).keyed;
+    std::memcpy(reinterpret_cast<char*>(header), &slice.frame, sizeof(Frame));
+    if (!slice.packed) {
+      counters.writes += write_fragments(slice);
+      queue_->notify(from, to, sizeof(Frame), kDirectSlice);
+    } else if (copy_packed(copier, slice, kPack, count); bounce_.ring || peer_bounce_.ring) {
+      write_run(bounce_.bytes(count).keyed, peer_bounce_.bytes(count).keyed, slice.frame.bytes);
+      queue_->notify(from, to, sizeof(Frame), kPackedSlice);
+    } else {  // the bytes follow the header on both sides, and the last write is the notice
+      const u64 bytes = Bounce::kHeaderBytes + slice.frame.bytes;
+      const u64 before = (bytes - 1) / max_write_ * max_write_;
+      write_run(from, to, before);
+      queue_->notify(from + before, to + before, bytes - before, kPackedSlice);
+      ++counters.writes;
+    }
+    flights_.back().sent_ns = now_ns();
+  }
+
+  void write_run(Keyed from, Keyed to, u64 bytes) {
+    for (u64 done = 0; done < bytes; done += max_write_, ++counters.writes)
+      queue_->write(from + done, to + done, std::min(bytes - done, max_write_));
   }
 
   u64 write_fragments(const Slice& slice) {
@@ -158,14 +162,14 @@ class SendingPath : public RdmaPath {
     slots_used_ -= slice.packed;
     flying_bytes_ -= slice.frame.bytes;
     channel.finish(slice, *this, copier);
-    flights_.pop_front();
+    flights_.pop_front(), ++landed_;
   }
 
   Keys pool_, peer_pool_;
-  const Span bounce_, peer_bounce_;
+  const Bounce peer_bounce_;
   const u64 max_write_;
   std::deque<Flight> flights_;
-  u64 slots_used_ = 0, flying_bytes_ = 0, window_;
+  u64 landed_ = 0, slots_used_ = 0, flying_bytes_ = 0, window_;
 };
 
 class ReceivingPath : public RdmaPath {
@@ -175,39 +179,40 @@ class ReceivingPath : public RdmaPath {
  private:
   Wish step(Channel& channel, Copier& copier, std::optional<Slice>) override {
     const auto immediate = queue_->arrival();
-    if (immediate) receive(channel, copier, *immediate), queue_->send_empty();
+    if (immediate) receive(channel, copier, *immediate), ++taken_, queue_->send_empty();
     return {next_look(channel, bool(immediate))};
   }
+
+  u64 taken() const override { return taken_; }
 
   void receive(Channel& channel, Copier& copier, u32 immediate) {
     const bool packed = immediate == kPackedSlice;
     if (!packed && immediate != kDirectSlice)
       throw WorkerError(kViolated, "the peer sent an unknown immediate");
-    char* const header = bounce_buffer_ + next_offset(channel, packed);
+    const u64 count = count_slice(packed);
     Frame frame;  // a copy, because the peer can still write the original
-    std::memcpy(&frame, header, sizeof frame);
+    std::memcpy(&frame, reinterpret_cast<char*>(bounce_.header(packed, count).address),
+                sizeof frame);
     if (packed && frame.bytes > channel.tuning().packed_bytes) {
       throw WorkerError(kViolated, "the peer's frame is too long");
     }
     // Also for an ended job, whose writes must not land after its blocks are reused.
-    if (!packed && copier.device()) copier.device()->flush_rdma_writes();
+    if ((!packed || bounce_.ring) && copier.device()) copier.device()->flush_rdma_writes();
     auto slice = channel.claim(frame);
     if (!slice) return;
     slice->packed = packed;
-    if (packed) copier.copy(*slice, kUnpack, header + BounceBuffer::kHeaderBytes);
+    if (packed) copy_packed(copier, *slice, kUnpack, count);
     channel.finish(*slice, *this, copier);
   }
+
+  u64 taken_ = 0;
 };
 
 }  // namespace
 
-u64 bounce_buffer_bytes(const Channel& channel) {
-  return BounceBuffer{channel.tuning().packed_bytes}.bytes();
-}
-
 std::unique_ptr<Path> make_rdma_sending_path(const Channel& channel,
-                                             std::shared_ptr<QueuePair> queue, Span bounce,
-                                             Span peer_bounce, std::vector<Span> pool,
+                                             std::shared_ptr<QueuePair> queue, Bounce bounce,
+                                             Bounce peer_bounce, std::vector<Span> pool,
                                              std::vector<Span> peer_pool, u32 max_write) {
   return std::make_unique<SendingPath>(channel, std::move(queue), bounce, peer_bounce,
                                        Keys(std::move(pool), "sender's"),
@@ -215,8 +220,8 @@ std::unique_ptr<Path> make_rdma_sending_path(const Channel& channel,
 }
 
 std::unique_ptr<Path> make_rdma_receiving_path(const Channel& channel,
-                                               std::shared_ptr<QueuePair> queue, Span bounce) {
-  return std::make_unique<ReceivingPath>(std::move(queue), checked(channel, bounce));
+                                               std::shared_ptr<QueuePair> queue, Bounce bounce) {
+  return std::make_unique<ReceivingPath>(channel, std::move(queue), bounce);
 }
 
 }  // namespace kvxfer

@@ -69,6 +69,7 @@ QueuePair::Chain::Chain() {
 void QueuePair::connect(const PeerAddress& peer) {
   verbs::QpAttr attr{};
   attr.port_num = attr.ah_attr.port_num = peer.port;
+  attr.pkey_index = peer.pkey_index;
   attr.qp_access_flags = peer.writable ? verbs::kRemoteWrite : 0;
   attr.path_mtu = __builtin_ctz(peer.mtu) - 7;
   attr.dest_qp_num = peer.peer_number;

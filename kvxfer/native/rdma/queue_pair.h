@@ -30,7 +30,7 @@ struct Span {
 
 // How to reach the peer's queue pair.
 struct PeerAddress {
-  u32 port, gid_index, mtu, traffic_class, service_level, timeout, psn;
+  u32 port, gid_index, pkey_index, mtu, traffic_class, service_level, timeout, psn;
   bool routed, writable;
   std::array<uint8_t, 16> peer_gid;
   u32 peer_lid, peer_number, peer_psn;

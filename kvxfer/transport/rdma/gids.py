@@ -1,6 +1,6 @@
 """Pure: which of a port's GIDs to use."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from ipaddress import IPv6Address
 from typing import NamedTuple
 
@@ -36,6 +36,20 @@ def classify(address: IPv6Address, link_layer: str, sysfs_type: str) -> str:
         return "RoCE v1"
     ip = address.ipv4_mapped or address
     return f"RoCE v2 IPv{ip.version}" + (" link-local" if ip.is_link_local else "")
+
+
+def of_interface(addresses: Iterable[str]) -> Collection[IPv6Address]:
+    """Return the GIDs that RoCE makes of an interface's IPv4, IPv6 and MAC addresses."""
+    found = set()
+    for address in addresses:
+        if len(address) == 17 and address[2::3] == ":::::":
+            mac = bytes.fromhex(address.replace(":", ""))
+            eui64 = bytes([mac[0] ^ 2]) + mac[1:3] + b"\xff\xfe" + mac[3:]
+            found.add(IPv6Address(b"\xfe\x80".ljust(8, b"\0") + eui64))
+        else:
+            ip = address.partition("%")[0]
+            found.add(IPv6Address(ip if ":" in ip else f"::ffff:{ip}"))
+    return found
 
 
 def rank(gids: Iterable[Gid]) -> list[Gid]:

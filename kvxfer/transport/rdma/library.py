@@ -1,8 +1,11 @@
 """Finding and loading pyverbs, which cannot be a dependency: it must match the host's rdma-core."""
 
+import ctypes
 import importlib
 import importlib.util
 import logging
+import os
+import re
 import sys
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
@@ -22,6 +25,7 @@ _NAMES = {
     "pyverbs_error": ("PyverbsError",),
     "qp": ("QP", "QPCap", "QPInitAttr"),
 }
+_FORK_UNPROTECTED = 0  # IBV_FORK_DISABLED
 _FIX = "run `kvxfer install-pyverbs`"
 
 
@@ -62,6 +66,31 @@ def pyverbs() -> SimpleNamespace:
     finally:
         logging.root.removeHandler(placeholder)
     return SimpleNamespace(**found, folder=sys.modules["pyverbs"].__path__[0])
+
+
+def rdma_core_release() -> int:
+    """That of the libibverbs that pyverbs has loaded, or 0 if its file's name does not tell."""
+    pyverbs()
+    found = re.search(r"/libibverbs\.so\.1\.\d+\.(\d+)", Path("/proc/self/maps").read_text())
+    return int(found[1]) if found else 0
+
+
+def protect_from_forks() -> None:
+    """Keep registered pages from a forked child, on a kernel that needs it; or raise Missing.
+
+    Before Linux 5.12, a parent that writes such a page after a fork gets a copy of it, while the
+    NIC goes on using the child's.
+    """
+    pyverbs()
+    library = ctypes.CDLL("libibverbs.so.1", os.RTLD_NOLOAD)
+    if not hasattr(library, "ibv_is_fork_initialized"):
+        raise Missing("this host's rdma-core is too old", "install release 35 or later")
+    if library.ibv_is_fork_initialized() == _FORK_UNPROTECTED and library.ibv_fork_init():
+        raise Missing(
+            "this kernel needs registered memory protected from forks, but another library in the "
+            "process has registered some without that",
+            "set RDMAV_FORK_SAFE=1, or use Linux 5.12 or later",
+        )
 
 
 def _adopt_system_package() -> None:

@@ -1,6 +1,6 @@
-"""Pure: what endpoints tell each other of their NICs and memory, and the pairs they then use."""
+"""Pure: what endpoints tell each other of their NICs and memory."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from ipaddress import IPv6Address
 from typing import Any, NamedTuple
 
@@ -9,9 +9,6 @@ from kvxfer.native import _core
 from kvxfer.settings import MTUS
 from kvxfer.transport.rdma.gids import KINDS, Gid
 from kvxfer.util import checks
-
-Pair = tuple[int, int]
-"""A NIC of the sender's and one of the receiver's, by their places in the lists of NICs."""
 
 
 def span_to_wire(span: _core.Span) -> tuple[int, int, int, int]:
@@ -35,6 +32,12 @@ class NicInfo(NamedTuple):
     lid: int
     mtu: int
     max_write: int
+    needs_grh: bool = False
+    """Its packets need a global route header even within an InfiniBand subnet, as a VF's do."""
+    distance: int = 0
+    """How much further it is from the GPU than the endpoint's nearest NIC."""
+    way: str = "host"
+    """How it reaches the pool: `host`, or a value of `Network.gpu_memory`."""
 
     def to_dict(self) -> dict[str, Any]:
         return self._asdict() | {"gids": [(g.number, g.address.packed, g.kind) for g in self.gids]}
@@ -51,7 +54,10 @@ class NicInfo(NamedTuple):
             raise ValueError("a NIC has no GID of a known kind")
         lid = checks.integer("a LID", data["lid"], 0, 0xFFFF)
         max_write = checks.integer("max_write", data["max_write"], 4096, 2**31)
-        return cls(printable(data["name"], 80), gids, lid, int(data["mtu"]), max_write)
+        needs_grh, way = data.get("needs_grh") is True, printable(data.get("way", "host"), 20)
+        distance = checks.integer("a distance", data.get("distance", 0), 0, 255)
+        name, mtu = printable(data["name"], 80), int(data["mtu"])
+        return cls(name, gids, lid, mtu, max_write, needs_grh, distance, way)
 
 
 def merge_overlaps(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -76,19 +82,3 @@ def check_cover(spans: Sequence[_core.Span], regions: Iterable[tuple[int, int]])
             raise ValueError("the keys do not cover the pool")
     if next(rest, None):
         raise ValueError("there are keys beyond the pool")
-
-
-def choose_pairs(working: Collection[Pair]) -> list[Pair]:
-    """Use every NIC that reaches the peer, in few pairs. Equal places go first, as rails do."""
-    chosen: list[Pair] = []
-    for newcomers in (2, 1):
-        left = set(working)
-        while left:
-            loads = {
-                (i, j): (sum(i == a for a, _ in chosen), sum(j == b for _, b in chosen))
-                for i, j in left
-            }
-            left = {pair for pair in left if loads[pair].count(0) >= newcomers}
-            if left:
-                chosen.append(min(left, key=lambda p: (sum(loads[p]), abs(p[0] - p[1]), p)))
-    return sorted(chosen)

@@ -1,33 +1,45 @@
-"""Finding, by a real write on each, the pairs of NICs that reach each other."""
+"""Connecting queue pairs, and finding by a real write on each those that reach the peer."""
 
 import ctypes
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import product
 from typing import Any
 
 from kvxfer.errors import SetupError, printable
 from kvxfer.native import _core
-from kvxfer.transport.base import Exchange, Unusable
-from kvxfer.transport.rdma.nic import PROBE_SECONDS, Nic, QueueAddress
-from kvxfer.transport.rdma.nic_info import NicInfo, Pair, choose_pairs, span_from_wire, span_to_wire
+from kvxfer.transport.base import Exchange
+from kvxfer.transport.rdma.nic import PROBE_SECONDS, QueueAddress
+from kvxfer.transport.rdma.nic_info import NicInfo, span_from_wire, span_to_wire
+from kvxfer.transport.rdma.nics import Offered
+from kvxfer.transport.rdma.pairing import Pair
 from kvxfer.transport.threads import off_thread
 from kvxfer.util import checks
 
-_NONCE_BYTES = 16
+_NONCE_BYTES, _LARGEST_MTU = 16, 4096
 
 
 class Candidate:
-    """Our side of one pair of NICs."""
+    """Our side of one queue pair.
 
-    def __init__(self, pair: Pair, nic: Nic, ours: NicInfo, theirs: NicInfo, sending: bool) -> None:
-        self.pair, self.nic, self._sending = pair, nic, sending
-        self.ours, self.theirs = ours, theirs
+    With `full_packets`, its probe also finds a switch whose MTU is too small. The first release
+    has no room for such a probe.
+    """
+
+    def __init__(
+        self, pair: Pair, offered: Offered, theirs: NicInfo, *, sending: bool, full_packets: bool
+    ) -> None:
+        self.pair, self._sending = pair, sending
+        self._probe_bytes = _LARGEST_MTU if full_packets else _NONCE_BYTES
+        self.nic, self.ours, self.registration = offered
+        self.theirs = theirs
+        self.sides = (self.ours, theirs) if sending else (theirs, self.ours)
+        self.names = self.sides[0].name, self.sides[1].name
+        self.has_ring = self.closed = False
         self.error = ""
         self.memory = ExitStack()
-        """Registrations that are undone once the queue pair is gone."""
+        """What is undone once the queue pair is gone."""
         self.queue: _core.QueuePair
         self._queue_resources = ExitStack()
         self._psn = secrets.randbits(24)  # so that a late packet of an old pair fits no new one
@@ -37,12 +49,11 @@ class Candidate:
         self._peer: QueueAddress
 
     def __str__(self) -> str:
-        names = (self.ours.name, self.theirs.name)
-        return " to ".join(names if self._sending else reversed(names))
+        return " to ".join(self.names)
 
     def create(self) -> None:
         self.queue = self.nic.create_queue_pair(self._queue_resources)
-        buffer = _core.Buffer(None, _NONCE_BYTES)
+        buffer = _core.Buffer(None, self._probe_bytes)
         self._buffer = self.nic.register_buffer(self.memory, buffer, writable=not self._sending)
 
     def introduction(self) -> dict[str, Any]:
@@ -88,25 +99,14 @@ class Candidate:
             raise SetupError("the test write did not arrive")
 
     def close(self) -> None:
+        """Returns only once the NIC can neither read nor write for the queue pair."""
         with self.memory:
             self._queue_resources.close()
+        self.closed = True
 
 
-async def probe(
-    exchange: Exchange,
-    undo: ExitStack,
-    ours: Sequence[tuple[Nic, NicInfo]],
-    theirs: Sequence[NicInfo],
-    sending: bool,
-) -> list[Candidate]:
-    """Return the pairs to use, connected, in the same order as at the peer; or raise Unusable."""
-    counts = (len(ours), len(theirs)) if sending else (len(theirs), len(ours))
-    candidates = []
-    for i, j in product(*map(range, counts)):
-        mine, other = (i, j) if sending else (j, i)
-        candidates.append(Candidate((i, j), *ours[mine], theirs[other], sending))
-        undo.callback(candidates[-1].close)
-
+async def probe(exchange: Exchange, candidates: Sequence[Candidate]) -> None:
+    """Connect each, or give it an `error`. The peer's then has one too."""
     await _each(candidates, Candidate.create, at_once=False)
     answer = await exchange({"pairs": [each.introduction() for each in candidates]})
     for each, introduction in zip(candidates, answer["pairs"], strict=True):
@@ -116,13 +116,6 @@ async def probe(
         answer = await exchange({"errors": [each.error for each in candidates]})
         for each, error in zip(candidates, answer["errors"], strict=True):
             each.hear(error)
-
-    pairs = choose_pairs([each.pair for each in candidates if not each.error])
-    if not pairs:
-        tried = "; ".join(f"{each}: {each.error}" for each in candidates)
-        raise Unusable(f"no pair of NICs works (see nics, gid_index and mtu). Tried {tried}")
-    await off_thread(lambda: _close_others(candidates, pairs))
-    return [each for each in candidates if each.pair in pairs]
 
 
 async def _each(
@@ -142,9 +135,3 @@ async def _each(
             list(threads.map(attempt, candidates))
 
     await off_thread(run)
-
-
-def _close_others(candidates: Sequence[Candidate], keep: Collection[Pair]) -> None:
-    for each in candidates:
-        if each.pair not in keep:
-            each.close()

@@ -7,8 +7,10 @@ from ipaddress import IPv6Address
 from types import SimpleNamespace
 
 from kvxfer import Network
-from kvxfer.bench.rdma_rig import BOUNCE_KEY
-from kvxfer.transport.rdma import nic, ports
+from kvxfer.bench.rdma_rig import BOUNCE_KEY, RING_KEY
+from kvxfer.transport.rdma import gids, nic, nics, ports
+from kvxfer.transport.rdma.pool import Pool
+from kvxfer.transport.rdma.rings import Rings
 
 V1, V2 = "IB/RoCE v1", "RoCE v2"
 LOCAL_PROTECTION_ERROR = 4
@@ -17,7 +19,13 @@ LOCAL_PROTECTION_ERROR = 4
 class Sysfs:
     def __init__(self, root, monkeypatch):
         self.root = root
+        self.addresses = {}
+        """By interface, those of this network namespace."""
         monkeypatch.setattr(ports, "SYSFS", root)
+        monkeypatch.setattr(ports, "own_gids", self._own_gids)
+
+    def _own_gids(self):
+        return {name: gids.of_interface(each) for name, each in self.addresses.items()}
 
     def pci(self, path, numa):
         folder = self.root / "devices" / path
@@ -37,6 +45,8 @@ class Sysfs:
         for index, (address, kind) in (gids or {0: ("::ffff:10.0.0.1", V2)}).items():
             files[f"gids/{index}"] = IPv6Address(address).exploded
             files[f"gid_attrs/types/{index}"] = kind
+            files[f"gid_attrs/ndevs/{index}"] = name
+            self.addresses.setdefault(name, []).append(address)
         for file, text in files.items():
             path = device / f"ports/{port}" / file
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +67,8 @@ class Verbs:
     def __init__(self, monkeypatch):
         self.regions, self.tried, self.max_region = {}, [], 2**64 - 1
         self.refuse = lambda way, size: 0
+        self.foreign = set()
+        """The devices that do not open."""
         self._keys = itertools.count(BOUNCE_KEY + 1)
         names = SimpleNamespace(
             PyverbsError=PyverbsError,
@@ -66,16 +78,19 @@ class Verbs:
             DmaBufMR=lambda pd, size, access, fd, at: self._register("dmabuf", at, size, access),
         )
         monkeypatch.setattr(nic, "pyverbs", lambda: names)
+        monkeypatch.setattr(nics, "protect_from_forks", lambda: None)
         monkeypatch.setattr(nic.Nic, "prove_readable", lambda *_: None)
 
     def nic(self, name="mlx5_0"):
-        return nic.Nic(ports.Port(name, 1), Network())
+        return nic.Nic(ports.Port(name, 1), Network(), {})
 
     def _context(self, name):
+        if name in self.foreign:
+            raise PyverbsError(errno.EPERM)
         return SimpleNamespace(
             cmd_fd=-1,
             query_device=lambda: SimpleNamespace(max_mr_size=self.max_region),
-            query_port=lambda _: SimpleNamespace(active_mtu=3, max_msg_sz=2**31, lid=0),
+            query_port=lambda _: SimpleNamespace(active_mtu=3, max_msg_sz=2**31, lid=0, flags=0),
             close=lambda: None,
         )
 
@@ -99,8 +114,10 @@ class Wire:
 
     def _write(self, source, local_key, target, remote_key, size):
         self.sizes.append(size)
-        if local_key == remote_key == BOUNCE_KEY:
-            ctypes.memmove(target, source, size)
+        if {local_key, remote_key} <= {BOUNCE_KEY, RING_KEY}:
+            (self.copy if RING_KEY in (local_key, remote_key) else ctypes.memmove)(
+                target, source, size
+            )
             return 0
         addresses = []
         for iova, key in ((target, remote_key), (source, local_key)):
@@ -110,3 +127,7 @@ class Wire:
             addresses.append(span.address + iova - span.iova)
         self.copy(*addresses, size)
         return 0
+
+
+def pool(memory, way="auto", *, writable=True):
+    return Pool(memory, Rings(None, Network()), way, writable=writable)

@@ -7,8 +7,9 @@ import pytest
 from kvxfer import SetupError
 from kvxfer.native._core import Span
 from kvxfer.transport.rdma import gids
-from kvxfer.transport.rdma.nic_info import NicInfo, check_cover, choose_pairs
-from kvxfer.transport.rdma.ports import choose_ports
+from kvxfer.transport.rdma.nic_info import NicInfo, check_cover
+from kvxfer.transport.rdma.pairing import choose_pairs, nearest, worth_trying
+from kvxfer.transport.rdma.ports import check_active
 from tests.transport.rdma.fakes import V1, V2
 
 TABLE = {
@@ -51,33 +52,38 @@ def test_both_endpoints_settle_on_one_family(sysfs):
     assert gids.match(both[:1], six) is None
 
 
-def test_the_ports_nearest_the_gpu_are_chosen(sysfs):
-    switch = "pci0000:10/0000:10:01.0/0000:11:00.0"
-    gpu = sysfs.gpu(f"{switch}/0000:12:00.0/0000:13:00.0")
-    places = {
-        "a": (f"{switch}/0000:12:01.0/0000:14:00.0", 0),
-        "b": ("pci0000:10/0000:10:02.0/0000:15:00.0", 0),
-        "c": ("pci0000:20/0000:20:01.0/0000:21:00.0", 0),
-        "d": ("pci0000:80/0000:80:01.0/0000:81:00.0", 1),
+def test_only_gids_of_this_network_namespace_are_offered(sysfs):
+    table = {
+        0: ("fe80::a8bb:ccff:fedd:eeff", V2),
+        1: ("::ffff:10.0.0.7", V2),
+        90: ("::ffff:10.0.0.8", V2),
     }
-    ports = [sysfs.nic(name, pci=pci, numa=numa) for name, (pci, numa) in places.items()]
-    assert [port.distance(gpu) for port in ports] == [0, 1, 2, 3]
-    assert choose_ports((), gpu) == ports[:1]
-    assert choose_ports((), None) == ports
-    assert choose_ports(("d", "a:1"), gpu) == [ports[3], ports[0]]
-    sysfs.nic("a", up=False)
-    assert choose_ports((), gpu) == ports[:2]  # the nearest stays, for when it is repaired
+    port = sysfs.nic("mlx5_0", table)
+    sysfs.addresses = {"mlx5_0": ["aa:bb:cc:dd:ee:ff", "10.0.0.8"], "other": ["10.0.0.7"]}
+    assert [gid.number for gid in port.gids()] == [90, 0]
+    sysfs.addresses = {}
+    assert "no GID in this network namespace" in port.describe_gid()
+    assert [gid.number for gid in port.gids(1)] == [1]
+
+
+def test_a_search_tries_only_pairs_that_could_improve_on_those_in_use():
+    distances = [0, 0, 2], [0, 0]
+    assert len(worth_trying(distances, [])) == 6
+    assert worth_trying(distances, [(0, 0), (1, 1)]) == []
+    assert worth_trying(distances, [(0, 0), (0, 1)]) == [(1, 0), (1, 1)]
+    assert worth_trying(distances, [(2, 0), (2, 1)]) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert nearest(([0, 3], [3, 0]), [(0, 0), (1, 1), (1, 0)]) == [(0, 0), (1, 1)]
 
 
 def test_no_usable_port_is_an_error_that_names_what_there_is(sysfs):
     with pytest.raises(SetupError, match="no RDMA device"):
-        choose_ports((), None)
+        check_active(())
     sysfs.nic("mlx5_0")
     sysfs.nic("mlx5_0", port=2, up=False)
     with pytest.raises(SetupError, match=r"'mlx5_9'; this host has mlx5_0, mlx5_0:2"):
-        choose_ports(("mlx5_9",), None)
+        check_active(("mlx5_9",))
     with pytest.raises(SetupError, match="mlx5_0:2 is DOWN"):
-        choose_ports(("mlx5_0:2",), None)
+        check_active(("mlx5_0:2",))
 
 
 @pytest.mark.parametrize(

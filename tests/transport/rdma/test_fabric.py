@@ -1,96 +1,26 @@
-"""Real processes on Soft-RoCE: striping, write counts, dead pairs and a pulled cable."""
+"""Real processes on Soft-RoCE: striping, write counts and dead pairs."""
 
-import itertools
-import os
-import subprocess
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from kvxfer import CacheSpec, KVCache, Network, Sender, SetupError, TransferError
-from kvxfer.errors import REASONS
 from kvxfer.transport.rdma.nic import Nic, VerbsError
 from kvxfer.transport.rdma.ports import Port
-from tests.harness.endpoints import Cluster, Path, until
+from tests.harness.endpoints import Path
+from tests.transport.rdma.fabric import BLOCKS_4K, BLOCKS_16K, ONE_CABLE, Pair, cable
 
 pytestmark = pytest.mark.rdma
-BLOCKS_16K = CacheSpec(4, 1, 128, 64, "bfloat16", layout="HND", scales=True)
-BLOCKS_4K = CacheSpec(2, 2, 64, 16, "bfloat16")
 # Soft-RoCE hands a packet for its own address straight back, so only crossed pairs use a cable.
 CROSSED = Network(nics="rxe0,rxe1"), Network(nics="rxe1,rxe0")
-ONE_CABLE = Network(nics="rxe0"), Network(nics="rxe1")
 
 
-@pytest.fixture
-def fabric():
-    if not os.path.exists("/sys/class/net/fabric/brif/port1"):
-        pytest.skip("needs the two devices of scripts/with-softroce")
-    with Cluster(Path("rdma")) as cluster:
-        yield cluster
-
-
-class Pair:
-    def __init__(self, fabric, spec, networks, blocks=32):
-        self.sender = fabric.sender(spec, blocks, network=networks[0])
-        self.receiver = fabric.receiver(spec, blocks, network=networks[1])
-        self.spec, self.blocks, self.seeds = spec, blocks, itertools.count()
-
-    def move(self, *, shuffle=True, midway=lambda: None):
-        """Move the whole pool. Return "ok", with every byte checked, or the reason."""
-        seed, tokens = next(self.seeds), self.blocks * self.spec.block_size
-        order = np.random.default_rng(seed).permutation if shuffle else np.arange
-        id, src, dst = str(seed), order(self.blocks), order(self.blocks)
-        self.sender.fill(src, tokens, seed)
-        self.receiver.expect(id, dst, tokens)
-        self.sender.send(id, self.receiver.address, src, tokens)
-        self.sender.ready(id, [0])
-        midway()
-        self.sender.ready(id, range(1, self.spec.num_layers))
-        outcome = self.receiver.outcome(id)
-        assert (self.sender.outcome(id) == "ok") == (outcome == "ok")
-        assert outcome != "ok" or self.receiver.holds(dst, tokens, seed)
-        return outcome
-
-    def why(self):
-        return self.sender.api("connect", self.receiver.address)["why"]
-
-    def sent_by(self, nic):
-        return self.sender.metric("kvxfer_nic_bytes_total", nic=nic)
-
-    def writes(self):
-        return self.sender.metric("kvxfer_writes_total")
-
-
-@contextmanager
-def cable(harm, repair):
-    """Give a function that harms rxe1's cable. Leaving repairs it."""
-
-    def change(words):
-        subprocess.run(["ip", "link", "set", "port1", *words.split()], check=True)
-
-    try:
-        yield lambda: change(harm)
-    finally:
-        change(repair)
-        until(lambda: Port("rxe1", 1).active)
-
-
-def test_a_transfer_is_striped_and_outlives_a_pulled_cable_which_returns_when_repaired(fabric):
+def test_a_transfer_is_striped(fabric):
     pair = Pair(fabric, BLOCKS_16K, CROSSED)
     assert pair.move() == "ok"
     sent = pair.sent_by("rxe0"), pair.sent_by("rxe1")
     assert min(sent) > 0 and sum(sent) == 32 * BLOCKS_16K.block_bytes
-    with cable("down", "up") as pull:
-        outcome = pair.move(midway=pull)
-        assert outcome == "ok" or REASONS[outcome]
-        assert pair.move() == "ok"
-        assert "rxe1" not in pair.why()
-        before = pair.sent_by("rxe1")
-    until(lambda: "rxe1" in pair.why())
-    assert pair.move() == "ok"
-    assert pair.sent_by("rxe1") > before
 
 
 def test_only_pairs_that_pass_the_probe_carry_data(fabric):
@@ -166,7 +96,7 @@ def test_a_pool_in_several_regions_moves_with_every_network_setting(fabric):
 
 
 def test_a_nic_proves_that_it_reads_memory_and_says_what_it_cannot_use(fabric):
-    cache, nic = KVCache.allocate(BLOCKS_4K, 4), Nic(Port("rxe0", 1), Network())
+    cache, nic = KVCache.allocate(BLOCKS_4K, 4), Nic(Port("rxe0", 1), Network(), {})
     nic.prove_readable(cache.memory.addresses[0], 4096, None)
     with pytest.raises(VerbsError, match="rxe0 cannot register 64 bytes"):
         nic.prove_readable(4096, 64, None)

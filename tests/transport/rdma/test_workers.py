@@ -13,9 +13,8 @@ from kvxfer.bench.rdma_rig import Rig
 from kvxfer.gpu.driver import call, on_device
 from kvxfer.native._core import Span
 from kvxfer.transport.rdma import gpu
-from kvxfer.transport.rdma.pool import Pool
 from kvxfer.workload.pattern import Pattern
-from tests.transport.rdma.fakes import Wire
+from tests.transport.rdma.fakes import Wire, pool
 
 KIB = 1024
 BLOCKS_16K = CacheSpec(4, 1, 128, 64, "bfloat16", layout="HND", scales=True)
@@ -35,15 +34,16 @@ def copy_by_cuda(target, source, size):
 def move(verbs, src, dst, tables, *, way="auto", max_write=1 << 30, spans_change=None):
     """Move one request byte-exactly. Return the sender's counters, the spans and the wire."""
     nic = verbs.nic()
-    pools = [Pool(c.memory, [nic], way, writable=c is dst) for c in (src, dst)]
-    spans = [pool.spans(nic) for pool in pools]
+    pools = [pool(each.memory, way, writable=each is dst).on(nic) for each in (src, dst)]
+    spans = [each.spans for each in pools]
     on_host = src.device == dst.device == "cpu"
     wire = Wire(spans[0] + spans[1], ctypes.memmove if on_host else copy_by_cuda)
     num_tokens = len(tables[0]) * src.spec.block_size
     Pattern(src).fill("request", tables[0], num_tokens)
     Pattern(dst).poison(range(dst.num_blocks))
-    staged = any(pool.way == "staged" for pool in pools)
+    staged = any(each.way == "staged" for each in pools)
     options = {"write": wire.address, "staged": staged, "max_write": max_write}
+    options["rings"] = not (on_host or staged)
     with Rig(src.memory, dst.memory, spans=(spans_change or tuple)(spans), **options) as rig:
         rig.move([tables], num_tokens)
         (sent,), (received,) = rig.sender.native.counters(), rig.receiver.native.counters()

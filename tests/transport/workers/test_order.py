@@ -20,7 +20,8 @@ def publish_together(end, ids):
 
 def order_of_ends(cluster, **transfers):
     """Each transfer is (tokens, the sender's priority, the receiver's), the oldest first."""
-    network = Network(tcp_streams=1, nics="rxe0" if cluster.path.transport == "rdma" else ())
+    nics = "rxe0" if cluster.path.transport == "rdma" else ()
+    network = Network(tcp_streams=1, queue_pairs=1, nics=nics)
     sender, receiver = (
         start(cluster, kind, SPEC, NUM_BLOCKS, {"WORKERS": 1}, network=network)
         for kind in ("Sender", "Receiver")

@@ -1,20 +1,28 @@
 """Every check, in the order in which one depends on another."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kvxfer.control.auth import load_keys
 from kvxfer.daemon.ranks import may_use_gpu, read_hosts
+from kvxfer.doctor import certify as certification
 from kvxfer.doctor import gpus, memory, nics, writes
 from kvxfer.doctor.findings import Finding
 from kvxfer.settings import EndpointSettings
 
 
-def examine(settings: EndpointSettings, to: str | None = None) -> Iterator[Finding]:
+def examine(
+    settings: EndpointSettings, to: str | None = None, certify: bool = False
+) -> Iterator[Finding]:
     """Check this host for these settings, and then its path to the decode at `to`.
 
     Raises ValueError for a bad setting. It forks, so call it before any thread or CUDA starts.
     """
     _refuse_bad_settings(settings, to)
+    if certify:
+        if not to or settings.transport not in ("auto", "rdma"):
+            raise ValueError("--certify tests rdma with a running decode: give its address as --to")
+        settings = replace(settings, transport="rdma")
     found, rdma = gpus.survey(settings), nics.rdma_wanted(settings)
     on_gpu = list(gpus.check_gpus(found, settings))
     on_nics = [nics.check_pyverbs(rdma), *nics.check_ports(settings, rdma)]
@@ -42,6 +50,8 @@ def examine(settings: EndpointSettings, to: str | None = None) -> Iterator[Findi
         devices[transport] = where
     if to:
         yield from writes.write_to_decode(settings, to, devices)
+    if to and certify and "rdma" in devices:
+        yield from certification.certify(settings, to, device)
 
 
 def _refuse_bad_settings(settings: EndpointSettings, to: str | None) -> None:

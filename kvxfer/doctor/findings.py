@@ -1,6 +1,6 @@
 """What a check says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kvxfer.errors import printable
@@ -16,6 +16,7 @@ class Finding:
     status: Status
     detail: str
     fix: str | None = None
+    figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.detail = printable(self.detail, 2000)

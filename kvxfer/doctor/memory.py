@@ -21,7 +21,7 @@ def check_memlock(rdma: bool) -> Finding:
         return Finding("memlock", "ok", "unlimited")
     if _may_lock_anything():
         return Finding("memlock", "ok", "unlimited, by the IPC_LOCK capability")
-    needs = "RDMA locks a host pool, and 4 MiB for each peer and NIC"
+    needs = "RDMA locks a host pool, and 4 to 16 MiB for each queue pair"
     return Finding(
         "memlock",
         lack(False, rdma),

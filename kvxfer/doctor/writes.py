@@ -13,7 +13,7 @@ from kvxfer.errors import FAILURES
 from kvxfer.gpu.driver import NoSuchGpu
 from kvxfer.protocol.choice import AS_ASKED, Code, NoTransport, Refusal
 from kvxfer.settings import EndpointSettings
-from kvxfer.transport.rdma.transport import GPU_MEMORY
+from kvxfer.transport.rdma.paths import GPU_MEMORY
 from kvxfer.workload.loopback import run_loopback
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.remote import RemoteDecode
@@ -28,7 +28,7 @@ _FIXES = {
     "limit; then try `ib_write_bw` with the same NICs, GID index and MTU",
     "tcp": "let the firewall pass loopback traffic and decode's --data-port",
 }
-_WRONG = "wrong bytes arrived, so do not use this transport: suspect the memory, NIC or IOMMU"
+WRONG = "wrong bytes arrived, so do not use this transport: suspect the memory, NIC or IOMMU"
 _CONNECTION_FIXES = {
     "auth": "give both endpoints the same secret, by --secret-file or KVXFER_SECRET",
     "expired": "start `kvxfer decode` with a --listen that this host can reach, and open its port",
@@ -49,7 +49,7 @@ def write_locally(settings: EndpointSettings, transport: str, device: str) -> Fi
     except FAILURES as error:
         return _failure(name, transport, error)
     if not report["verified"]:
-        return Finding(name, "fail", "the data differs from what was sent", _WRONG)
+        return Finding(name, "fail", "the data differs from what was sent", WRONG)
     what = f"{report['bytes']:,} bytes verified between two processes on {device}"
     return _success(name, settings, what, report["why"])
 
@@ -103,7 +103,7 @@ def _write(name: str, settings: EndpointSettings, decode: RemoteDecode, device: 
             sender, decode.addresses, {id: table}, spec.block_size, settings.timeout
         )
         if wrong := decode.check():
-            return Finding(name, "fail", wrong, _WRONG)
+            return Finding(name, "fail", wrong, WRONG)
     return _success(name, settings, f"{sent[0].nbytes:,} bytes verified by decode", why)
 
 

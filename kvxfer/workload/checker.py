@@ -17,7 +17,7 @@ from kvxfer.daemon.geometry import pool_spec
 from kvxfer.daemon.node import Node
 from kvxfer.daemon.settings import DECODE_BLOCKS
 from kvxfer.util import checks
-from kvxfer.workload.messages import Check, Gather, Generate, Prompt, Reserve
+from kvxfer.workload.messages import Abandon, Check, CheckPoison, Gather, Generate, Prompt, Reserve
 from kvxfer.workload.pattern import Pattern
 from kvxfer.workload.prefixes import Prefixes
 from kvxfer.workload.rendezvous import Rendezvous
@@ -133,14 +133,25 @@ class Client:
             self._expect(id, table, request.timeout)
 
     def check(self, request: Check) -> str | None:
-        self._wait()
-        wrong = None
+        wrong, pattern = None, self._checker.pattern
+        if not self._transfers:
+            raise ValueError("nothing is reserved")
         for transfer, table in zip(self._transfers, self._tables, strict=True):
-            if problem := self._checker.pattern.check(transfer.id, table, self._num_tokens):
+            if problem := pattern.check(transfer.id, table, self._num_tokens, after=self._wait):
                 log.error("%s", problem, extra={"transfer": transfer.id})
                 wrong = wrong or problem
         self._finish(request.seconds, wrong, {})
         return wrong
+
+    def abandon(self, request: Abandon) -> None:
+        self._cancel()
+        for table in self._tables:
+            self._checker.pattern.poison(table)
+
+    def check_poison(self, request: CheckPoison) -> str | None:
+        intact = all(map(self._checker.pattern.is_poison, self._tables))
+        self._release()
+        return None if intact else "blocks were written after their transfer had been cancelled"
 
     def prompt(self, request: Prompt) -> int:
         self._model()
@@ -217,12 +228,15 @@ class Client:
         self._checker.arrivals.checked(not wrong, more)
         self._release()
 
-    def _release(self) -> None:
+    def _cancel(self) -> None:
         for transfer in self._transfers:
             transfer.cancel()
         for transfer in self._transfers:
             with contextlib.suppress(TransferError):
                 transfer.wait()
+
+    def _release(self) -> None:
+        self._cancel()
         for table in self._tables:
             self._node.allocator.free(table)
         self._tables, self._transfers = [], []
@@ -231,6 +245,8 @@ class Client:
 HANDLERS: dict[type, Callable[[Client, Any], Any]] = {
     Reserve: Client.reserve,
     Check: Client.check,
+    Abandon: Client.abandon,
+    CheckPoison: Client.check_poison,
     Prompt: Client.prompt,
     Generate: Client.generate,
 }

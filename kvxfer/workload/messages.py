@@ -34,6 +34,14 @@ class Check(WorkloadRequest):
     """How long the round took, if it counts towards decode's report."""
 
 
+class Abandon(WorkloadRequest):
+    """Cancel what was reserved, and once that is done poison its blocks, as their next owner."""
+
+
+class CheckPoison(WorkloadRequest):
+    """After `Abandon`: free the blocks. The result says what has overwritten the poison, if any."""
+
+
 class Prompt(WorkloadRequest):
     """Expect a prompt's cache. The result is how many of its tokens are there already."""
 

@@ -7,7 +7,7 @@ different window into one fixed array of noise, so filling is a copy and checkin
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,18 +53,33 @@ class Pattern:
             pool[table] = self._device.poison(pool)
         self._device.finish()
 
-    def check(self, id: str, blocks: Sequence[int] | Table, num_tokens: int) -> str | None:
-        """Say what is wrong, if anything. The rest of the last block must still be poison."""
+    def is_poison(self, blocks: Sequence[int] | Table) -> bool:
+        table, poison = self._device.table(blocks), self._device.poison
+        changed = [(pool[table] != poison(pool)).any() for pool in self._pools.values()]
+        return not any(self._device.fetch(changed))
+
+    def check(
+        self,
+        id: str,
+        blocks: Sequence[int] | Table,
+        num_tokens: int,
+        after: Callable[[], None] = lambda: None,
+    ) -> str | None:
+        """Say what is wrong, if anything. The rest of the last block must still be poison.
+
+        The first thing that it does once `after` returns is to read the last layer.
+        """
         whole, rest = divmod(num_tokens, self._group.block_size)
         table = self._device.table(blocks[: whole + bool(rest)])
-        wrong = []
-        for key, expected in self._windows(id, len(table)):
+        windows, wrong = list(self._windows(id, len(table))), []
+        after()
+        for key, expected in reversed(windows):
             found = self._pools[key][table]
             differs = found != expected
             if rest:
                 differs[-1, rest:] = found[-1, rest:] != self._device.poison(found)
             wrong.append(differs.any())
-        for (layer, part), bad in zip(self._pools, self._device.fetch(wrong), strict=True):
+        for (layer, part), bad in zip(self._pools, self._device.fetch(wrong)[::-1], strict=True):
             if bad:
                 return f"{part} of layer {layer} in {id!r} is not what was sent"
         return None

@@ -128,6 +128,7 @@ def test_a_decode_that_is_not_there_fails():
     ("flags", "message"),
     [
         ("--to nowhere", "'nowhere' is not an address"),
+        ("--certify", "give its address as --to"),
         ("--device tpu", "not 'tpu'"),
         ("--transport cuda-ipc", "not --device cpu"),
         ("--secret-file /no/such/file", "/no/such/file"),
@@ -150,6 +151,46 @@ def test_it_finds_the_ports_and_writes_over_them():
     nics = [check for name, check in checks.items() if name.startswith("nic ")]
     assert any("ACTIVE" in nic["detail"] and "GID" in nic["detail"] for nic in nics)
     assert "verified" in checks["write rdma"]["detail"]
+
+
+NO_FENCE = """
+from kvxfer.transport.rdma.probe import Candidate
+kept = []
+Candidate.close = lambda self: kept.append(self)
+"""
+
+
+ONLY_THE_FENCE = """
+from kvxfer.doctor import certify
+certify._pairs = certify._visibility = certify._speed = lambda trial: ()
+"""
+
+
+def certify(report, at_decode="", at_doctor=""):
+    flags = f"decode --listen 127.0.0.1:0 {GEOMETRY} --max-block-num 64 --nics rxe1"
+    command = patched(at_decode)
+    with closing(Daemon(flags, command=command, env={"KVXFER_SECRET": SECRET})) as decode:
+        flags = f"--to {decode.address} --certify --report {report}"
+        return doctor(flags, code=at_doctor, KVXFER_SECRET=SECRET)
+
+
+@pytest.mark.rdma
+@pytest.mark.timeout(400)
+def test_certify_passes_and_writes_a_report_with_no_secret(tmp_path):
+    checks = certify(report := tmp_path / "report.json")
+    assert {f"certify {n}" for n in ("rxe0", "rxe1", "visible", "fence")} <= named("ok", checks)
+    assert checks["certify rxe0"]["figures"]["bytes from rxe0 to rxe1"] > 0
+    assert 0 < checks["certify speed"]["figures"]["share"] < 1
+    assert json.loads(report.read_text())["ok"] and SECRET not in report.read_text()
+
+
+@pytest.mark.rdma
+@pytest.mark.timeout(400)
+def test_certify_fails_if_a_cancel_does_not_cut_the_sender_off(tmp_path):
+    checks = certify(report := tmp_path / "report.json", NO_FENCE, ONLY_THE_FENCE)
+    assert named("fail", checks) == {"certify fence"}
+    assert "blocks were written after" in checks["certify fence"]["detail"]
+    assert not json.loads(report.read_text())["ok"]
 
 
 @pytest.mark.gpu

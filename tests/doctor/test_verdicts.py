@@ -4,6 +4,7 @@ import resource
 
 import pytest
 
+from kvxfer import CacheSpec, KVCache, Sender, SetupError
 from kvxfer.doctor import gpus, memory, nics
 from kvxfer.settings import EndpointSettings
 from kvxfer.transport.rdma import library
@@ -12,6 +13,7 @@ from tests.transport.rdma.fakes import V2, Sysfs
 
 @pytest.fixture
 def sysfs(tmp_path, monkeypatch):
+    monkeypatch.setattr(nics, "open_error", lambda port: "foreign" * (port.name == "foreign"))
     return Sysfs(tmp_path, monkeypatch)
 
 
@@ -47,6 +49,46 @@ def test_a_bad_port_fails_only_if_named_or_if_no_other_will_do(sysfs):
     }
     assert ports(nics="good", gid_index=7)["nic good"] == "fail"
     assert ports(nics="typo")["nics"] == "fail"
+
+
+def with_driver(sysfs, name, driver, abi="1"):
+    sysfs.nic(name, pci=f"pci0000:00/{name}")
+    (sysfs.root / f"class/infiniband/{name}/device/driver").symlink_to(sysfs.root / driver)
+    (folder := sysfs.root / "class/infiniband_verbs/uverbs0").mkdir(parents=True, exist_ok=True)
+    (folder / "ibdev").write_text(name)
+    (folder / "abi_version").write_text(abi)
+    return folder
+
+
+def test_a_nic_that_a_pod_was_not_given_is_no_fault(sysfs):
+    sysfs.nic("foreign")
+    assert ports() == {"nic foreign": "fail"}
+    sysfs.nic("own")
+    assert ports() == {"nic foreign": "skip", "nic own": "ok"}
+
+
+def test_efa_is_named_as_unsupported_and_tcp_is_used(sysfs):
+    with_driver(sysfs, "rdmap0s6", "efa")
+    assert not nics.rdma_wanted(EndpointSettings())
+    (found,) = nics.check_ports(EndpointSettings(), False)
+    assert found.status == "warn"
+    assert "AWS EFA" in found.detail and "tcp will be used" in found.detail
+    assert ports(transport="rdma") == {"nic rdmap0s6": "fail"}
+    cache = KVCache.allocate(CacheSpec(1, 1, 8, 4, "uint8"), 4)
+    with pytest.raises(SetupError, match="rdmap0s6: it is an AWS EFA device"):
+        Sender(cache, transport="rdma")
+
+
+def test_a_broadcom_nic_is_told_the_rdma_core_that_it_needs(sysfs, monkeypatch):
+    def verdict(release):
+        monkeypatch.setattr(nics, "rdma_core_release", lambda: release)
+        return list(nics.check_ports(EndpointSettings(), True))[-1]
+
+    verbs = with_driver(sysfs, "foreign", "bnxt_en")
+    assert (verdict(50).status, verdict(63).status) == ("warn", "ok")
+    assert "needs rdma-core 63, and 50 is loaded" in verdict(50).detail
+    (verbs / "abi_version").write_text("6")
+    assert "libbnxt_re" in verdict(63).fix
 
 
 def test_each_gpu_is_shown_with_its_nearest_nics(sysfs):

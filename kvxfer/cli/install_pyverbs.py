@@ -1,9 +1,12 @@
 """`kvxfer install-pyverbs`: a pyverbs that loads, in the current environment."""
 
+import ctypes
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +15,7 @@ import typer
 
 from kvxfer.errors import SetupError
 
-_RELEASES = (59, 57)  # those on PyPI, as source; each loads against the same rdma-core only
+_SOURCE = "pyverbs==59.0"  # the last on PyPI; it has all of that rdma-core's source
 _BUILD_TOOLS = ("cython==3.0.12", "scikit-build-core", "setuptools-scm", "cmake<4", "ninja")
 _CHECK = "import pyverbs.device, pyverbs.mr, pyverbs.qp; print(pyverbs.__path__[0])"
 
@@ -23,13 +26,13 @@ def install_pyverbs(
     ] = False,
     rdma_core: Annotated[
         Path | None,
-        typer.Option(help="Build against the rdma-core 57 or 59 under this prefix."),
+        typer.Option(help="Build against the rdma-core under this prefix."),
     ] = None,
 ) -> None:
     """Get a working pyverbs into this Python environment.
 
     It links the distribution's package if that was built for this Python. Otherwise it builds one
-    against the host's rdma-core or, where that is of another version, against conda-forge's.
+    against the host's rdma-core, so that it shares its libibverbs with an engine's NCCL.
     """
     from kvxfer.transport.rdma.library import system_package
 
@@ -52,37 +55,18 @@ def _try_import() -> subprocess.CompletedProcess[str]:
     return subprocess.run([sys.executable, "-c", _CHECK], capture_output=True, text=True)
 
 
-def find_rdma_core(prefix: Path) -> tuple[Path, int] | None:
-    """Return the library folder and release of an rdma-core that pyverbs can be built for."""
-    for pattern in ("lib*/libibverbs.so.1.*", "lib/*/libibverbs.so.1.*"):
-        for library in prefix.glob(pattern):
-            for release in _RELEASES:
-                if library.name.split(".")[4:5] == [str(release)]:  # libibverbs.so.1.14.59.0
-                    return library.parent.resolve(), release
-    return None
-
-
-def _choose_rdma_core(prefix: Path | None) -> tuple[Path, int]:
-    if found := find_rdma_core(prefix or Path("/usr")):
-        return found
-    if prefix:
-        raise ValueError(f"there is no libibverbs of rdma-core 57 or 59 under {prefix}")
-    prefix = Path(sys.prefix, "share", "rdma-core")
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if conda and not find_rdma_core(prefix):
-        source = ("--override-channels", "-c", "conda-forge", f"rdma-core={_RELEASES[0]}")
-        _run("fetching rdma-core", conda, "create", "-y", "-p", prefix, *source)
-    if found := find_rdma_core(prefix):
-        return found
-    raise SetupError(
-        "pyverbs needs rdma-core 57 or 59, which this host lacks. Install the distribution's "
-        "python3-pyverbs and use its Python version; or install micromamba, and run this again; "
-        "or give --rdma-core PREFIX"
-    )
+def find_libibverbs(prefix: Path) -> Path | None:
+    patterns = ("lib*/libibverbs.so.1", "lib/*/libibverbs.so.1")
+    return next((found for pattern in patterns for found in prefix.glob(pattern)), None)
 
 
 def _build(prefix: Path | None, link: Path) -> None:
-    libraries, release = _choose_rdma_core(prefix)
+    library = find_libibverbs(prefix or Path("/usr"))
+    if prefix and not library:
+        raise ValueError(f"there is no libibverbs under {prefix}")
+    if not library:
+        raise SetupError("pyverbs needs libibverbs: apt-get install ibverbs-providers")
+    library = library.absolute()
     headers = ["pkg-config", "--exists", "libnl-3.0", "libnl-route-3.0"]
     if not all(map(shutil.which, ("cc", "pkg-config"))) or subprocess.run(headers).returncode:
         raise SetupError(
@@ -94,19 +78,44 @@ def _build(prefix: Path | None, link: Path) -> None:
         _run("making a build environment", sys.executable, "-m", "venv", folder)
         pip = (f"{folder}/bin/python", "-m", "pip")
         _run("fetching build tools", *pip, "install", *_BUILD_TOOLS)
+        options = "--no-deps", "--no-build-isolation", "--no-cache-dir"
+        _run("fetching the source", *pip, "download", *options, "--dest", folder, _SOURCE)
+        with tarfile.open(next(Path(folder).glob("pyverbs-*.tar.gz"))) as archive:
+            archive.extractall(folder)
+        source = next(Path(folder).glob("pyverbs-*/"))
+        _retarget(source / "rdma-core", library)
         _run(
-            f"building pyverbs {release} against {libraries}, which takes some minutes",
+            f"building pyverbs against {library.resolve()}",
             *("sh", "-c", 'PATH=$0/bin:$PATH exec "$@"', folder),
-            *(*pip, "wheel", "--no-build-isolation", "--no-cache-dir", "--wheel-dir", folder),
-            f"--config-settings=cmake.define.CMAKE_INSTALL_RPATH={libraries}",
+            *(*pip, "wheel", *options, "--wheel-dir", folder),
+            f"--config-settings=cmake.define.CMAKE_INSTALL_RPATH={library.parent}",
             # It only sets things up, so a quick build is worth more than quick code.
             "--config-settings=cmake.define.CMAKE_C_FLAGS_RELEASE=-O0",
-            f"pyverbs=={release}.0",
+            source,
         )
         if link.is_symlink():  # or pip would write through it, into the distribution's files
             link.unlink()
         wheel = next(Path(folder).glob("pyverbs-*.whl"))
         _run("installing", *pip, "--python", sys.executable, "install", "--force-reinstall", wheel)
+
+
+def _retarget(source: Path, library: Path) -> None:
+    """Link with the host's library alone: not the one in the source, and not libpython.
+
+    The verbs ABI is stable. Calls that this library lacks, and those of librdmacm, become weak
+    symbols: kvxfer makes none of them, and pyverbs loads without them.
+    """
+    maps = [source / "libibverbs/libibverbs.map.in", source / "librdmacm/librdmacm.map"]
+    names = {name for each in maps for name in re.findall(r"(\w+);", each.read_text())}
+    loaded, weak = ctypes.CDLL(str(library)), source / "weak.h"
+    weak.write_text("".join(f"#pragma weak {n}\n" for n in names if not hasattr(loaded, n)))
+    rules = "buildlib/pyverbs_functions.cmake"
+    for name, old, new in (
+        (rules, "${PYTHON_LIBRARIES} ibverbs rdmacm", f'"{library}" -Wl,-z,undefs'),
+        (rules, " -fPIC ", f" -fPIC -include {weak} "),
+        ("pyverbs/CMakeLists.txt", "add_subdirectory(providers", "# (providers"),
+    ):
+        (source / name).write_text((source / name).read_text().replace(old, new))
 
 
 def _run(step: str, *command: str | Path) -> None:

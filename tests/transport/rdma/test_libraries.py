@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 
 import kvxfer
-from kvxfer.cli.install_pyverbs import find_rdma_core, install_pyverbs
+from kvxfer.cli.install_pyverbs import find_libibverbs, install_pyverbs
 from kvxfer.transport.rdma.library import system_package
+from tests.deploy.support import TOOLS
 
 PACKAGE = Path(kvxfer.__file__).parent
 needs_pyverbs = pytest.mark.skipif(not system_package(), reason="needs python3-pyverbs")
 
 
-def python(code, executable=sys.executable):
-    done = subprocess.run([executable, "-c", code], capture_output=True, text=True, timeout=120)
+def python(code, executable=sys.executable, timeout=120):
+    done = subprocess.run([executable, "-c", code], capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -55,25 +56,51 @@ assert (logging.root.handlers, logging.root.level, sys.path) == ([], logging.WAR
 """)
 
 
-@needs_pyverbs
-def test_install_pyverbs_links_the_distributions_into_a_new_environment(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    install = f"""
+INSTALL = f"""
 import sys
 sys.path += [{str(PACKAGE.parent)!r}, {sysconfig.get_path("platlib")!r}]
 from kvxfer.cli.install_pyverbs import install_pyverbs
 install_pyverbs()
 """
+
+
+@needs_pyverbs
+def test_install_pyverbs_links_the_distributions_into_a_new_environment(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     for _ in range(2):
-        assert str(system_package()) in python(install, tmp_path / "bin/python")
+        assert str(system_package()) in python(INSTALL, tmp_path / "bin/python")
     python("import pyverbs.qp", tmp_path / "bin/python")
 
 
-def test_pyverbs_is_built_only_against_an_rdma_core_that_it_loads_with(tmp_path):
-    folder = tmp_path / "lib/x86_64-linux-gnu"
-    folder.mkdir(parents=True)
-    (folder / "libibverbs.so.1.14.44.0").touch()
-    with pytest.raises(ValueError, match=f"57 or 59 under {tmp_path}"):
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_install_pyverbs_builds_for_python_3_14_against_the_hosts_library(tmp_path):
+    subprocess.run([TOOLS / "python3.14", "-m", "venv", "--without-pip", tmp_path], check=True)
+    assert f"pyverbs works: {tmp_path}" in python(INSTALL, tmp_path / "bin/python", timeout=800)
+    maps = python(
+        "import pyverbs.qp; print(open('/proc/self/maps').read())", tmp_path / "bin/python"
+    )
+    loaded = {word for word in maps.split() if "/libibverbs.so" in word}
+    assert loaded == {str(find_libibverbs(Path("/usr")).resolve())}
+
+
+@pytest.mark.slow
+def test_the_system_calls_work_in_a_portable_python():
+    code = f"""
+import fcntl, os, sys
+sys.path += [{str(PACKAGE.parent)!r}]
+from kvxfer.util import linux
+fd, seals = linux.sealable_memfd("pool"), linux.F_SEAL_SHRINK | linux.F_SEAL_GROW
+fcntl.fcntl(fd, linux.F_ADD_SEALS, seals)
+assert fcntl.fcntl(fd, linux.F_GET_SEALS) == seals and not os.get_inheritable(fd)
+print(os.readlink(f"/proc/self/fd/{{linux.pidfd_open(os.getpid())}}"))
+"""
+    assert "pidfd" in python(code, TOOLS / "python3.14")
+
+
+def test_a_prefix_needs_a_libibverbs(tmp_path):
+    with pytest.raises(ValueError, match=f"no libibverbs under {tmp_path}"):
         install_pyverbs(rdma_core=tmp_path)
-    (folder / "libibverbs.so.1.15.59.0").touch()
-    assert find_rdma_core(tmp_path) == (folder, 59)
+    (library := tmp_path / "lib/x86_64-linux-gnu/libibverbs.so.1").parent.mkdir(parents=True)
+    library.touch()
+    assert find_libibverbs(tmp_path) == library

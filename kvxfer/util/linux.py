@@ -1,4 +1,4 @@
-"""Calls and constants that `os` and `fcntl` lack in portable Pythons, such as conda's and uv's."""
+"""Calls and constants that `os` and `fcntl` lack in portable Pythons, such as conda-forge's."""
 
 import ctypes
 import os

@@ -98,6 +98,7 @@ def test_flags_take_dashes_or_underscores_and_values_keep_theirs(read):
 def test_every_network_flag_reaches_the_network(read):
     flags = "--nics a,b --gid-index 3 --traffic-class 106 --service-level 2 --mtu 1024"
     flags += " --gpu-memory staged --advertise h --data-port 9 --tcp-streams 2 --socket-dir /run/x"
+    flags += " --partition-key 0x8001 --queue-pairs 4 --gpu-packing-mib 64"
     network = vars(read(f"{flags} --peer-timeout 4").network())
     default = vars(read().network())
     same = {name for name in network if network[name] == default[name]}

@@ -52,7 +52,8 @@ def obey(original, scheduler, request):
     if request.server_args.get("unfenced"):
         unfence(scheduler)
     if number := orders.pop("report", None):
-        (draft := file(f"draft-{os.getpid()}")).write_text(json.dumps(held(scheduler)))
+        counts = received(scheduler) if orders["of_bytes"] else held(scheduler)
+        (draft := file(f"draft-{os.getpid()}")).write_text(json.dumps(counts))
         draft.rename(file(f"report-{number}-{os.getpid()}"))
     return SetInternalStateReqOutput(updated=True)
 
@@ -88,6 +89,12 @@ def held(scheduler):
         "request_rows": rows.size + getattr(rows, "pre_alloc_size", 0) - rows.available_size(),
         "aux_rows": aux.size - aux.available_size() if aux else 0,
     }
+
+
+def received(scheduler):
+    registry = scheduler.disagg_decode_prealloc_queue.kv_manager.rank._reporter.registry
+    samples = (sample for family in registry.collect() for sample in family.samples)
+    return {"bytes": sum(each.value for each in samples if each.name == "kvxfer_bytes_total")}
 
 
 def stall_chunk(original, scheduler, running_batch):

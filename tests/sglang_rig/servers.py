@@ -154,7 +154,14 @@ class Engine(Forked):
 
     def held(self):
         """The nonzero counts of `plugin.held`, summed over the ranks."""
-        self._order(report=(number := next(_reports)))
+        return self._report(of_bytes=0)
+
+    def received_bytes(self):
+        """What `kvxfer_bytes_total` will show, once /metrics has caught up."""
+        return self._report(of_bytes=1)["bytes"]
+
+    def _report(self, of_bytes):
+        self._order(report=(number := next(_reports)), of_bytes=of_bytes)
         ranks = json.loads(self.call("GET", "/server_info")[1])["internal_states"][0]["world_size"]
         reports = functools.partial(self._folder.glob, f"report-{number}-*")
         wait_until(lambda: len(list(reports())) == ranks, f"each rank of {self.log} has reported")

@@ -75,7 +75,8 @@ def test_one_wrong_bit_at_decode_fails_the_run():
     damage = """
 from kvxfer.workload.pattern import Pattern
 check = Pattern.check
-def damaged(self, id, blocks, num_tokens):
+def damaged(self, id, blocks, num_tokens, after):
+    after()
     self._pools[2, "v_scale"][blocks[-1], -1, -1] ^= 1
     return check(self, id, blocks, num_tokens)
 Pattern.check = damaged

@@ -10,7 +10,6 @@ from tests.integrations.sglang.trio import overlapped
 from tests.sglang_rig.requests import (
     alone,
     answer,
-    ask,
     close_to,
     details,
     generation,
@@ -42,12 +41,7 @@ class Bytes:
     """What decode has received since this was made. Metrics lag by a moment."""
 
     def __init__(self, servers):
-        self._decode = decode = servers.decode
-        before = decode.transfers(outcome="ok")
-        ask(servers.router, generation(1))
-        wait_until(lambda: decode.transfers(outcome="ok") > before, "the metrics have caught up")
-        wait_until(lambda: not decode.metric("kvxfer_transfers_in_flight"), "they are at rest")
-        self._before = decode.metric("kvxfer_bytes_total")
+        self._decode, self._before = servers.decode, servers.decode.received_bytes()
 
     def reach(self, count):
         def since():

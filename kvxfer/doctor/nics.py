@@ -35,7 +35,8 @@ def open_error(port: Port) -> str:
 
 def usable_ports(settings: EndpointSettings) -> list[Port]:
     names = settings.network().nics
-    ports = [port for port in list_ports() if not names or port in _named(names)]
+    named = _named(names)
+    ports = [port for port in list_ports() if not names or port in named]
     ports = [port for port in ports if port.active and not port.unsupported]
     return [port for port in ports if port.gids(settings.gid_index) and not open_error(port)]
 

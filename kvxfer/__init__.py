@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kvxfer.api.receiver import Receiver
     from kvxfer.api.sender import Sender
     from kvxfer.cache.kvcache import KVCache
-    from kvxfer.cache.spec import CacheGroup, CacheSpec
+    from kvxfer.cache.spec import CacheGroup, CacheSpec, StatePart, StaticScales
     from kvxfer.endpoint.transfer import Offer, Transfer
     from kvxfer.errors import SetupError, TransferError
     from kvxfer.settings import Network
@@ -27,6 +27,8 @@ __all__ = [
     "Receiver",
     "Sender",
     "SetupError",
+    "StatePart",
+    "StaticScales",
     "Transfer",
     "TransferError",
     "attach",
@@ -46,6 +48,8 @@ _MODULES = {
     "Receiver": "api.receiver",
     "Sender": "api.sender",
     "SetupError": "errors",
+    "StatePart": "cache.spec",
+    "StaticScales": "cache.spec",
     "Transfer": "endpoint.transfer",
     "TransferError": "errors",
     "__version__": "util.version",

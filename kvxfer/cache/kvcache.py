@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvxfer.cache.addresses import find_gpu
+from kvxfer.cache.group import ITEM_BYTES, Group
 from kvxfer.cache.hostmem import SharedMemory
 from kvxfer.cache.memory import (
     Memory,
@@ -19,7 +20,7 @@ from kvxfer.cache.memory import (
     view_strides,
 )
 from kvxfer.cache.overlap import groups_sharing_memory
-from kvxfer.cache.spec import ITEM_BYTES, PARTS, CacheSpec, Group, dtype_name
+from kvxfer.cache.spec import PARTS, CacheSpec, dtype_name
 from kvxfer.gpu.memory import DeviceBytes, DeviceMemory
 from kvxfer.util import checks
 
@@ -48,7 +49,7 @@ class KVCache:
         self.device: str = "cpu" if memory.gpu is None else f"cuda:{memory.gpu}"
         """Where the pool lies: `"cpu"` or `"cuda:N"`."""
         self.nbytes: int = sum(
-            memory.placement.blocks_of(group) * sum(map(group.block_bytes, group.parts))
+            memory.placement.blocks_of(group) * group.entry_bytes
             for group in self.spec.group_of.values()
         )
         """The bytes of all blocks together, without any padding between them."""
@@ -169,6 +170,7 @@ class KVCache:
                 raw = torch.from_numpy(memory.host_bytes(start, size))
             else:
                 raw = torch.as_tensor(DeviceBytes(start, size, memory.owner), device=self.device)
+            count *= group.split
             blocks = raw.as_strided((count, group.block_bytes(part)), (view.block, 1))
             typed = blocks.view(getattr(torch, group.part_dtype(part)))
             return typed.view(count, *group.shape(part))
@@ -275,17 +277,19 @@ def _inspect(name: str, tensor: Any, group: Group, part: str) -> _Found:
             raise ValueError(f"{name} must be contiguous within a head of a block, being opaque")
     else:
         fits = shape[1:] == wanted
-    if not fits or not shape[0]:
+    if not fits or not shape[0] or shape[0] % group.split:
+        blocks = "blocks" + f" * {group.split}" * (group.split > 1)
         raise ValueError(
-            f"{name} has shape {list(shape)}, but the spec needs [blocks, *{list(wanted)}]"
+            f"{name} has shape {list(shape)}, but the spec needs [{blocks}, *{list(wanted)}]"
         )
+    count = shape[0] // group.split
     if any(size > 1 and stride <= 0 for size, stride in zip(shape, strides, strict=True)):
         raise ValueError(f"{name} has a stride that is not positive: {strides}")
     view = View(0, 0, *view_strides(group, part, tuple(max(stride, 0) for stride in strides)))
-    extent = view.extent(group, part, shape[0])
+    extent = view.extent(group, part, count)
     if not storage or (limit is not None and address + extent > limit):
         raise ValueError(f"{name} reaches beyond its storage, which may have been freed")
-    return _Found(name, gpu, storage, address, shape[0], view, extent, writable)
+    return _Found(name, gpu, storage, address, count, view, extent, writable)
 
 
 def _gather(spec: CacheSpec, found: dict[tuple[int, str], _Found], owner: object) -> Memory:

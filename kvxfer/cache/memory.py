@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvxfer.cache.group import ITEM_BYTES, Group
 from kvxfer.cache.hostmem import SharedMemory
-from kvxfer.cache.spec import ITEM_BYTES, CacheSpec, Group, spec_from_dict, spec_to_dict
+from kvxfer.cache.spec import CacheSpec, spec_from_dict, spec_to_dict
 from kvxfer.util import checks
 from kvxfer.util.limits import MAX_BLOCK_BYTES
 
@@ -27,7 +28,7 @@ class View(NamedTuple):
     def extent(self, group: Group, part: str, num_blocks: int) -> int:
         """Bytes from its first to the end of its last."""
         rows, items = group.rows(part)
-        counts = (num_blocks, rows, len(group.heads), items)
+        counts = (num_blocks * group.split, rows, len(group.heads), items)
         last = sum((count - 1) * stride for count, stride in zip(counts, self[2:], strict=True))
         return last + ITEM_BYTES[group.part_dtype(part)]
 
@@ -43,6 +44,10 @@ class Placement:
     views: dict[tuple[int, str], View]
     fewer_blocks: dict[str, int] = field(default_factory=dict)
     """The counts of the groups that have fewer than `num_blocks`."""
+    older: "Placement | None" = field(default=None, compare=False)
+    """The same regions as `described_twice` has put them for peers of protocol version 1."""
+    stands_for: CacheSpec | None = field(default=None, compare=False)
+    """In an `older` one: the pool's own spec, whose held layers are in the same order."""
 
     def __post_init__(self) -> None:
         checks.integer("num_blocks", self.num_blocks, 1)
@@ -51,12 +56,19 @@ class Placement:
         for size in self.region_sizes:
             checks.integer("a region's size", size, 1, 2**50)
         for layer, group in self.spec.group_of.items():
-            if (size := sum(map(group.block_bytes, group.parts))) > MAX_BLOCK_BYTES:
+            if (size := group.entry_bytes) > MAX_BLOCK_BYTES:
                 raise ValueError(f"a block of layer {layer} has {size} bytes, which is over 1 GiB")
+            checks.integer("num_blocks times split", self.blocks_of(group) * group.split, 1)
             for part in group.parts:
                 view = self.views[layer, part]
                 if not all(type(number) is int and 0 <= number < 2**50 for number in view):
                     raise ValueError(f"{part}[{layer}] has a negative or impossible stride")
+                if (
+                    group.state_parts
+                    and group.head_dim > 1
+                    and view.item != ITEM_BYTES[group.dtype]
+                ):
+                    raise ValueError(f"{part}[{layer}] must be contiguous within a state in parts")
                 end = view.offset + view.extent(group, part, self.blocks_of(group))
                 if end > self.region_sizes[view.region]:
                     raise ValueError(f"{part}[{layer}] reaches beyond its memory")
@@ -120,13 +132,15 @@ class Memory:
         if self.gpu is not None or (items > 1 and view.item != item):
             raise ValueError("only a host pool whose rows are contiguous has such an array")
         region = self.host_bytes(self.addresses[view.region], placement.region_sizes[view.region])
-        shape = (placement.blocks_of(group), rows, len(group.heads), items * item)
+        shape = (placement.blocks_of(group) * group.split, rows, len(group.heads), items * item)
         return np.ndarray(shape, np.uint8, region, view.offset, (*view[2:5], 1))
 
 
 def view_strides(group: Group, part: str, strides: tuple[int, ...]) -> tuple[int, int, int, int]:
     """Turn the byte strides of a [blocks, *group.shape(part)] tensor into a View's."""
     item = ITEM_BYTES[group.part_dtype(part)]
+    if group.state_parts:
+        return strides[0], 0, 0, strides[1]
     if group.state:
         return strides[0], 0, strides[1], strides[2]
     if group.opaque:
@@ -154,5 +168,5 @@ def dense_placement(spec: CacheSpec, num_blocks: int, on_gpu: bool) -> Placement
             item = ITEM_BYTES[group.part_dtype(part)]
             strides = dense_strides((num_blocks, *group.shape(part)), item)
             views[layer, part] = View(0, offset, *view_strides(group, part, strides))
-            offset += -(-num_blocks * strides[0] // 4096) * 4096
+            offset += -(-num_blocks * group.split * strides[0] // 4096) * 4096
     return Placement(spec, num_blocks, on_gpu, (offset,), views)

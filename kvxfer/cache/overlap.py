@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvxfer.cache.group import ITEM_BYTES
 from kvxfer.cache.memory import Placement
-from kvxfer.cache.spec import ITEM_BYTES
 
 _MOST_WORK = 1 << 20  # for numpy's solver, which needs a few steps for any regular layout
 _ORIGIN = 4096  # numpy takes no null address
@@ -20,7 +20,7 @@ class _Tensor(NamedTuple):
     start: int
     end: int
     array: NDArray[Any]
-    """[blocks, rows, heads, items], at an address that must never be read."""
+    """[blocks, split, rows, heads, items], at an address that must never be read."""
 
 
 def groups_sharing_memory(pool: Placement) -> dict[str, set[str]]:
@@ -63,8 +63,8 @@ def _tensors(pool: Placement) -> list[_Tensor]:
                 "version": 3,
                 "data": (_ORIGIN + view.offset, True),
                 "typestr": f"V{ITEM_BYTES[group.part_dtype(part)]}",
-                "shape": (pool.blocks_of(group), rows, len(group.heads), items),
-                "strides": view[2:],
+                "shape": (pool.blocks_of(group), group.split, rows, len(group.heads), items),
+                "strides": (view.block * group.split, *view[2:]),
             }
             array = np.asarray(SimpleNamespace(__array_interface__=interface))
             end = view.offset + view.extent(group, part, pool.blocks_of(group))

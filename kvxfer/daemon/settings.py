@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvxfer.cache.spec import ITEM_BYTES, MAX_HEADS, MAX_LAYERS, CacheSpec
+from kvxfer.cache.group import ITEM_BYTES
+from kvxfer.cache.spec import MAX_HEADS, MAX_LAYERS, CacheSpec
 from kvxfer.settings import CommandSettings
 from kvxfer.util.fields import Settings, setting
 

@@ -55,7 +55,7 @@ def expect_request(
     tag, addresses = check_tag(tag), read_addresses("source", source)
     priority = checks.integer("priority", priority, MIN_PRIORITY, MAX_PRIORITY)
     for group in pool.spec.held_groups if 0 < skip < num_tokens else ():
-        if group.opaque and not group.state and skip % group.block_size:
+        if group.opaque and not group.state and group.context.held(skip) % group.block_size:
             raise ValueError(
                 f"skip_tokens must be whole blocks of {group.block_size} in the layout "
                 f"{group.layout!r}, not {skip}"
@@ -96,7 +96,7 @@ def read_addresses(name: str, given: Addresses) -> list[str]:
 def _read_num_tokens(pool: Placement, given: Any) -> int:
     count, groups = checks.integer("num_tokens", given, 1, MAX_TOKENS), pool.spec.held_groups
     if count * len(groups) > MAX_TABLE_ENTRIES:
-        entries = sum(-(-count // group.block_size) for group in groups)
+        entries = sum(group.entries(count) for group in groups)
         if entries > MAX_TABLE_ENTRIES:
             raise ValueError(
                 f"num_tokens={count} needs {entries} entries in the groups' block tables, but a "

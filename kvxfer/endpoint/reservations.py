@@ -85,7 +85,7 @@ class Reservations:
         for group, rivals in zip(self._groups, self._rivals, strict=True):
             if group.state or group.window:
                 continue
-            prefix = tables[group.name][: skip_tokens // group.block_size]
+            prefix = tables[group.name][: group.context.held(skip_tokens) // group.block_size]
             if all(self._marks[rival].first_counted(prefix) is None for rival in rivals):
                 continue
             written = set().union(*(held[rival] for rival in rivals))  # as others have marks too

@@ -10,16 +10,16 @@ from kvxfer.gpu.nvrtc import compile_cubin
 from kvxfer.native import _core
 
 COPY_KERNELS = Path(__file__).parents[1] / "native" / "move.cu"
+_KERNELS = b"move", b"narrow", b"checksum"
 _ORDERED_FOR_OWNER = 100  # CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
 
 
 @cache
-def _kernels(gpu: int) -> tuple[int, int]:
+def _kernels(gpu: int) -> list[int]:
     cubin = compile_cubin(COPY_KERNELS, architecture(gpu))
     with on_device(gpu):
         module = call("cuModuleLoadData", cubin)
-        move, checksum = (call("cuModuleGetFunction", module, n) for n in (b"move", b"checksum"))
-    return int(move), int(checksum)
+        return [int(call("cuModuleGetFunction", module, name)) for name in _KERNELS]
 
 
 def needs_flush(gpu: int) -> bool:
@@ -33,8 +33,10 @@ def can_flush(gpu: int) -> bool:
 
 def open_device(gpu: int) -> _core.Device:
     """Compile and load the copy kernels, so that no transfer has to."""
+    move, narrow, checksum = _kernels(gpu)
     # Where a flush is needed and cannot be made, no NIC is let into the pool.
-    return _core.Device(int(context(gpu)), *_kernels(gpu), needs_flush(gpu) and can_flush(gpu))
+    flushes = needs_flush(gpu) and can_flush(gpu)
+    return _core.Device(int(context(gpu)), move, narrow, checksum, flushes)
 
 
 def stream_getter(gpu: int | None) -> Callable[[], int]:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "narrowing.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
@@ -23,9 +25,9 @@ bool continues(const Launch& launch, const Segment& last, const Segment& next) {
   };
   return std::all_of(launch.shapes, launch.shapes + launch.parts, [&](const Shape& shape) {
     return follows(shape.src, i64(next.src_block) - last.src_block,
-                   i64(next.src_row) - last.src_row - last.rows) &&
+                   i64(next.src_row) - last.src_row - i64(last.rows) * shape.src_step) &&
            follows(shape.dst, i64(next.dst_block) - last.dst_block,
-                   i64(next.dst_row) - last.dst_row - last.rows);
+                   i64(next.dst_row) - last.dst_row - i64(last.rows) * shape.dst_step);
   });
 }
 
@@ -74,18 +76,25 @@ void copy_fragment(u64 src, u64 dst, u64 bytes, [[maybe_unused]] bool streaming)
 void copy_on_host(const Slice& slice, Mode mode, u64 dense) {
   struct Fragment {
     u64 src, dst, bytes;
+    const Plane* plane;
   };
   constexpr u64 kAhead = 8;
   const bool streaming = mode != kPack && slice.frame.bytes >= kStreamingSlice;
   Fragment queue[kAhead];
   u64 count = 0;
-  const auto run = [&](const Fragment& f) { copy_fragment(f.src, f.dst, f.bytes, streaming); };
-  walk(slice, mode, dense, [&](u64 src, u64 dst, u64 bytes) {
-    for (u64 at = 0; at < std::min<u64>(bytes, 512); at += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(src + at), 0, 2);
-    }
-    if (count >= kAhead) run(queue[count % kAhead]);
-    queue[count++ % kAhead] = {src, dst, bytes};
+  const bool narrows = slice.narrows(mode);
+  const auto run = [&](const Fragment& f) {
+    narrows ? narrow_on_host(f.plane->shape, f.plane->scale, f.src, f.dst, f.bytes)
+            : copy_fragment(f.src, f.dst, f.bytes, streaming);
+  };
+  for_each_plane(slice, mode, dense, [&](u32, u32, const Plane& plane, u64 from, u64 to) {
+    walk_plane(slice, mode, plane.shape, from, to, [&](u64 src, u64 dst, u64 bytes) {
+      for (u64 at = 0; at < std::min<u64>(bytes << narrows, 512); at += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(src + at), 0, 2);
+      }
+      if (count >= kAhead) run(queue[count % kAhead]);
+      queue[count++ % kAhead] = {src, dst, bytes, &plane};
+    });
   });
   for (u64 i = count - std::min(count, kAhead); i < count; ++i) run(queue[i % kAhead]);
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -137,6 +146,19 @@ u64 sum_words(const char* data, u64 bytes, u32 word_bytes, u64 key) {
   }
 }
 
+// The sum of what `count` of a plane's numbers become.
+u64 sum_narrowed(const Plane& plane, u64 src, u64 count, u64 key) {
+  char narrowed[4096];
+  const u32 word = plane.shape.word_bytes();
+  u64 sum = 0;
+  for (u64 at = 0; at < count; at += sizeof narrowed) {
+    const u64 bytes = std::min<u64>(count - at, sizeof narrowed);
+    narrow_on_host(plane.shape, plane.scale, src + 2 * at, u64(narrowed), bytes);
+    sum += sum_words(narrowed, bytes, word, key + at / word * kKeyStep);
+  }
+  return sum;
+}
+
 }  // namespace
 
 Copier::Copier(Device* device, StagingTuning staging) : device_(device), staging_(staging) {
@@ -156,11 +178,12 @@ void Copier::for_each_launch(const Slice& slice, Mode mode, u64 dense, Run&& run
   launch.mode = mode;
   launch.parts = slice.layers[0].planes.size();
   bases_.clear();
-  for_each_plane(slice, mode, dense, [&](u32, u32 part, const Shape& shape, u64 src, u64 dst) {
-    launch.shapes[part] = shape;
+  for_each_plane(slice, mode, dense, [&](u32, u32 part, const Plane& plane, u64 src, u64 dst) {
+    launch.shapes[part] = plane.shape;
     bases_.insert(bases_.end(), {src, dst});
+    if (launch.narrows()) bases_.push_back(as_bits(plane.scale));
   });
-  const u32 layer_words = 2 * launch.parts;
+  const u32 layer_words = launch.plane_words() * launch.parts;
   const u32 most_rows = mode == kDirect ? kJoinedBytes / launch.shapes[0].row_bytes() : 0;
   Segment segments[kSegmentsPerLaunch];
   for (const Segment *next = slice.segments, *end = next + slice.frame.segments; next != end;) {
@@ -191,10 +214,11 @@ void Copier::launch(const Slice& slice, Mode mode, u64 dense) {
   });
 }
 
-// Returns false if they are too small for that, or the driver cannot.
+// Returns false if they are too small for that or must be narrowed, or the driver cannot.
 bool Copier::copy_fragments(const Slice& slice, Mode mode, u64 dense) {
   if (!staging_.batch_from || slice.frame.bytes < slice.fragments * staging_.batch_from)
     return false;
+  if (slice.narrows(mode)) return false;
   batch_.dsts.clear(), batch_.srcs.clear(), batch_.sizes.clear();
   walk(slice, mode, dense, [&](u64 src, u64 dst, u64 bytes) {
     batch_.dsts.push_back(dst), batch_.srcs.push_back(src), batch_.sizes.push_back(bytes);
@@ -244,13 +268,16 @@ std::vector<u64> Copier::checksum(const Slice& slice, Mode side) {
     return sums;
   }
   const bool source = side == kPack;
-  for_each_plane(slice, side, 0, [&](u32 layer, u32 part, const Shape& shape, u64 src, u64 dst) {
+  for_each_plane(slice, side, 0, [&](u32 layer, u32 part, const Plane& plane, u64 src, u64 dst) {
+    const Shape& shape = plane.shape;
     const u32 word = shape.word_bytes();
-    walk_plane(
-        slice, side, shape, source ? src : 0, source ? 0 : dst, [&](u64 from, u64 to, u64 n) {
-          const u64 key = word_key(part, (source ? to : from) >> __builtin_ctz(word));
-          sums[layer] += sum_words(reinterpret_cast<const char*>(source ? from : to), n, word, key);
-        });
+    walk_plane(slice, side, shape, source ? src : 0, source ? 0 : dst,
+               [&](u64 from, u64 to, u64 n) {
+                 const u64 key = word_key(part, (source ? to : from) >> __builtin_ctz(word));
+                 const auto* const data = reinterpret_cast<const char*>(source ? from : to);
+                 sums[layer] += shape.narrows(side) ? sum_narrowed(plane, from, n, key)
+                                                    : sum_words(data, n, word, key);
+               });
   });
   return sums;
 }

@@ -27,6 +27,7 @@ class Copier {
   // After an exception: waits for whatever has been started. It needs no Scope.
   void settle();
   // One sum for each layer of the slice: of the source for kPack, of the destination for kUnpack.
+  // Numbers that are narrowed count as what they become.
   std::vector<u64> checksum(const Slice& slice, Mode side);
   // The `bytes` at each address, one after another, read as a transfer would read them.
   std::vector<char> gather(const std::vector<u64>& addresses, u32 bytes);

@@ -62,9 +62,10 @@ Device::Scope::~Scope() {
   TRY_CU(cuCtxPopCurrent_v2, &popped);
 }
 
-Device::Device(u64 context, u64 move, u64 checksum, bool needs_flush)
+Device::Device(u64 context, u64 move, u64 narrow, u64 checksum, bool needs_flush)
     : context_(Handle(context)),
       move_(Handle(move)),
+      narrow_(Handle(narrow)),
       checksum_(Handle(checksum)),
       needs_flush_(needs_flush),
       can_batch_(find_symbol("cuMemcpyBatchAsync")) {
@@ -205,7 +206,7 @@ void Device::run(Handle kernel, const Launch& launch, u32 layers, Handle stream)
 }
 
 void Device::move(const Launch& launch, u32 layers, Handle stream) {
-  run(move_, launch, layers, stream);
+  run(launch.narrows() ? narrow_ : move_, launch, layers, stream);
 }
 
 void Device::checksum(Launch& launch, u32 layers, const Workspace& workspace) {

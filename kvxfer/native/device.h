@@ -42,7 +42,7 @@ class Device {
     int capture_mode_;
   };
 
-  Device(u64 context, u64 move, u64 checksum, bool needs_flush);
+  Device(u64 context, u64 move, u64 narrow, u64 checksum, bool needs_flush);
   ~Device();
 
   // All of these need a Scope.
@@ -72,7 +72,7 @@ class Device {
   void* pin(size_t bytes);
   void run(Handle kernel, const Launch& launch, u32 layers, Handle stream);
 
-  const Handle context_, move_, checksum_;
+  const Handle context_, move_, narrow_, checksum_;
   const bool needs_flush_;
   std::atomic<bool> can_batch_;
   std::mutex mutex_;

@@ -19,6 +19,7 @@ class Channel;
 struct Plane {
   u64 src, dst;
   Shape shape;
+  float scale = 1;  // divides the numbers, if the shape narrows them
 };
 
 struct Layer {
@@ -92,10 +93,11 @@ struct Slice {
     const Segment& last = segments[frame.segments - 1];
     return last.position + last.rows - segments[0].position;
   }
+  bool narrows(Mode mode) const { return layers[0].planes[0].shape.narrows(mode); }
   bool cancelled() const { return job->cancelled.load(std::memory_order_relaxed); }
 };
 
-// Calls visit(layer, part, shape, src, dst) for each plane, with the addresses that a strided
+// Calls visit(layer, part, plane, src, dst) for each plane, with the addresses that a strided
 // copy's offsets add to. `dense` is where the packed side, if there is one, starts.
 template <typename Visit>
 void for_each_plane(const Slice& slice, Mode mode, u64 dense, Visit&& visit) {
@@ -105,7 +107,7 @@ void for_each_plane(const Slice& slice, Mode mode, u64 dense, Visit&& visit) {
     for (const Plane& plane : slice.layers[i].planes) {
       const Shape& shape = plane.shape;
       const u64 origin = dense - slice.segments[0].position * shape.row_bytes();
-      visit(i, part++, shape, mode == kUnpack ? origin : plane.src,
+      visit(i, part++, plane, mode == kUnpack ? origin : plane.src,
             mode == kPack ? origin : plane.dst);
       dense += rows * shape.row_bytes();
     }
@@ -118,7 +120,7 @@ void walk_plane(const Slice& slice, Mode mode, const Shape shape, u64 src, u64 d
   u64 run_src = 0, run_dst = 0, run_bytes = 0;
   StridedCopy form{};  // but for its offsets, the same for all segments of as many rows
   const auto add = [&](u64 from, u64 to) {
-    if (from != run_src + run_bytes || to != run_dst + run_bytes) {
+    if (from != run_src + run_bytes * form.wide || to != run_dst + run_bytes) {
       if (run_bytes) emit(run_src, run_dst, run_bytes);
       run_src = from, run_dst = to, run_bytes = 0;
     }
@@ -150,8 +152,8 @@ void walk_plane(const Slice& slice, Mode mode, const Shape shape, u64 src, u64 d
 // Calls emit(src, dst, bytes) for each fragment of the slice, in the packed order.
 template <typename Emit>
 void walk(const Slice& slice, Mode mode, u64 dense, Emit&& emit) {
-  for_each_plane(slice, mode, dense, [&](u32, u32, const Shape& shape, u64 src, u64 dst) {
-    walk_plane(slice, mode, shape, src, dst, emit);
+  for_each_plane(slice, mode, dense, [&](u32, u32, const Plane& plane, u64 src, u64 dst) {
+    walk_plane(slice, mode, plane.shape, src, dst, emit);
   });
 }
 

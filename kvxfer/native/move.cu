@@ -1,5 +1,6 @@
-// Copies and checksums the strided copies of a Launch. Each warp takes one tile of one copy.
-#include "strided_copy.h"
+// Copies, narrows and checksums the strided copies of a Launch. Each warp takes one tile of one
+// copy.
+#include "narrowing.h"
 
 using namespace kvxfer;
 
@@ -9,6 +10,7 @@ struct Tile {
   StridedCopy strided;
   u64 src, dst;  // the planes' base addresses
   u32 part, begin, end;
+  float scale;
 };
 
 __device__ __forceinline__ bool find_tile(const Launch& launch, Tile& tile) {
@@ -20,10 +22,12 @@ __device__ __forceinline__ bool find_tile(const Launch& launch, Tile& tile) {
   while (within >= launch.tiles_before[part + 1]) ++part;
 
   const Segment segment = reinterpret_cast<const Segment*>(launch.words)[index];
-  const u32 plane = Launch::segment_words(launch.segments) + 2 * (blockIdx.y * launch.parts + part);
+  const u32 plane = Launch::segment_words(launch.segments) +
+                    launch.plane_words() * (blockIdx.y * launch.parts + part);
   tile.strided = make_copy(launch.shapes[part], segment, launch.mode);
   tile.src = launch.words[plane];
   tile.dst = launch.words[plane + 1];
+  tile.scale = launch.narrows() ? as_float(launch.words[plane + 2]) : 1;
   tile.part = part;
   tile.begin = (within - launch.tiles_before[part]) * kTileBytes;
   tile.end = min(tile.begin + kTileBytes, u32(segment.rows * launch.shapes[part].row_bytes()));
@@ -34,7 +38,7 @@ __device__ __forceinline__ bool find_tile(const Launch& launch, Tile& tile) {
 __device__ __forceinline__ void locate(const StridedCopy& strided, u32 at, i64& src, i64& dst) {
   u32 index = at / u32(strided.bytes);
   const u32 byte = at - index * u32(strided.bytes);
-  src = strided.src + byte, dst = strided.dst + byte;
+  src = strided.src + byte * strided.wide, dst = strided.dst + byte;
   if (strided.inner.count > 1) {
     const u32 inner = index % strided.inner.count;
     index /= strided.inner.count;
@@ -69,6 +73,60 @@ __device__ __forceinline__ void copy(const Tile& tile) {
   }
 }
 
+// Two numbers at once.
+template <typename Types>
+__device__ __forceinline__ u32 narrow_pair(u32 bits, float scale) {
+#if __CUDA_ARCH__ >= 890
+  const float low = widen<Types::from>(bits & 0xFFFF) / scale;
+  const float high = widen<Types::from>(bits >> 16) / scale;
+  unsigned short pair;
+  if (Types::to == kE4M3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return Types::narrow(bits & 0xFFFF, scale) | Types::narrow(bits >> 16, scale) << 8;
+#endif
+}
+
+template <typename Types>
+__device__ __forceinline__ void narrow_by_eights(const Tile& tile) {
+  constexpr u32 kStep = 32 * 8, kInFlight = 4;
+  for (u32 at = tile.begin + threadIdx.x % 32 * 8; at < tile.end; at += kInFlight * kStep) {
+    uint4 values[kInFlight];
+    i64 targets[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (at + i * kStep >= tile.end) break;
+      i64 src;
+      locate(tile.strided, at + i * kStep, src, targets[i]);
+      values[i] = __ldcg(reinterpret_cast<const uint4*>(tile.src + src));
+    }
+    const auto four = [&](u32 low, u32 high) {
+      return narrow_pair<Types>(low, tile.scale) | narrow_pair<Types>(high, tile.scale) << 16;
+    };
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (at + i * kStep >= tile.end) break;
+      const uint4 v = values[i];
+      *reinterpret_cast<uint2*>(tile.dst + targets[i]) = {four(v.x, v.y), four(v.z, v.w)};
+    }
+  }
+}
+
+// What `count` numbers become, as one word.
+template <typename Types>
+__device__ __forceinline__ u64 narrow_word(u64 address, u32 count, float scale) {
+  u64 word = 0;
+  for (u32 i = 0; i < count; ++i) {
+    const u32 bits = __ldcg(reinterpret_cast<const unsigned short*>(address) + i);
+    word |= u64(Types::narrow(bits, scale)) << (8 * i);
+  }
+  return word;
+}
+
 __device__ __forceinline__ u64 load_word(u64 address, u32 bytes) {
   if (bytes == 8 && address % 8 == 0) return __ldcg(reinterpret_cast<const u64*>(address));
   if (bytes == 4 && address % 4 == 0) return __ldcg(reinterpret_cast<const u32*>(address));
@@ -100,6 +158,24 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   }
 }
 
+extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
+    narrow(const __grid_constant__ Launch launch) {
+  Tile tile;
+  if (!find_tile(launch, tile)) return;
+  const StridedCopy& s = tile.strided;
+  const u64 src_bits = (tile.src + s.src) | s.inner.src | s.middle.src | s.outer.src;
+  const u64 dst_bits = (tile.dst + s.dst) | s.inner.dst | s.middle.dst | s.outer.dst | s.bytes;
+  with_types(launch.shapes[0], [&](auto types) {
+    if (src_bits % 16 == 0 && dst_bits % 8 == 0) return narrow_by_eights<decltype(types)>(tile);
+    for (u32 at = tile.begin + threadIdx.x % 32; at < tile.end; at += 32) {
+      i64 src, dst;
+      locate(s, at, src, dst);
+      *reinterpret_cast<unsigned char*>(tile.dst + dst) =
+          narrow_word<decltype(types)>(tile.src + src, 1, tile.scale);
+    }
+  });
+}
+
 // The dense side of the copy gives each word its place in the layer; nothing is written there.
 extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
     checksum(const __grid_constant__ Launch launch) {
@@ -113,7 +189,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   for (u32 at = tile.begin + threadIdx.x % 32 * bytes; at < tile.end; at += 32 * bytes) {
     i64 src, dst;
     locate(tile.strided, at, src, dst);
-    const u64 word = load_word(source ? tile.src + src : tile.dst + dst, bytes);
+    u64 word;
+    if (launch.narrows()) {
+      with_types(launch.shapes[0], [&](auto types) {
+        word = narrow_word<decltype(types)>(tile.src + src, bytes, tile.scale);
+      });
+    } else {
+      word = load_word(source ? tile.src + src : tile.dst + dst, bytes);
+    }
     sum += word_term(word, word_key(tile.part, u64(source ? dst : src) >> shift));
   }
   for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);

@@ -13,18 +13,18 @@ namespace {
 // same form.
 void count_fragments(const Shape shape, u64 planes, const Segment* segments, u32 count, Mode view,
                      u64* out) {
-  i64 fragments = 0, bytes = 0, src_end = -1, dst_end = -1;
+  i64 fragments = 0, bytes = 0, src_bytes = 0, src_end = -1, dst_end = -1;
   for (u32 i = 0; i < count; ++i) {
     const Segment& segment = segments[i];
     if (!i || segment.rows != segments[i - 1].rows) {
       const StridedCopy strided = make_copy(shape, segment, view);
-      fragments = strided.fragments(), bytes = strided.bytes;
+      fragments = strided.fragments(), bytes = strided.bytes, src_bytes = bytes * strided.wide;
     }
     const i64 src = shape.src.at(segment.src_block, segment.src_row);
     const i64 dst = shape.dst.at(segment.dst_block, segment.dst_row);
     const bool joined = (view == kUnpack || src == src_end) & (view == kPack || dst == dst_end);
     out[i] += planes * (fragments - joined);
-    src_end = fragments == 1 ? src + bytes : -1, dst_end = fragments == 1 ? dst + bytes : -1;
+    src_end = fragments == 1 ? src + src_bytes : -1, dst_end = fragments == 1 ? dst + bytes : -1;
   }
 }
 
@@ -83,7 +83,12 @@ Slicer::Addition Slicer::prepare(Job& job, u32 overlap, const Segment* segments,
   if (count > table.total - table.known) throw std::invalid_argument("more segments than planned");
   const Layer& layer = *std::find_if(layers_.begin(), layers_.end(),
                                      [&](const Layer& each) { return each.overlap == overlap; });
-  std::copy_n(segments, count, &table.segments[table.known]);
+  Segment* const added = &table.segments[table.known];
+  std::copy_n(segments, count, added);
+  if (table.known) {
+    const u32 rows_before = added[-1].position + added[-1].rows;
+    for (u32 i = 0; i < count; ++i) added[i].position += rows_before;
+  }
   u64* const fragments = &table.fragments_before[table.known];
   std::fill_n(fragments + 1, count, 0);
   // Only the sides that this endpoint addresses can split a fragment.
@@ -95,8 +100,10 @@ Slicer::Addition Slicer::prepare(Job& job, u32 overlap, const Segment* segments,
     first = next;
   }
   std::partial_sum(fragments, fragments + count + 1, fragments);
-  const u64 bytes = (segments[count - 1].position + segments[count - 1].rows) * layer.row_bytes;
-  return {bytes / fragments[count] < tuning_.pack_below, bytes * layers_.size()};
+  const u64 bytes = (added[count - 1].position + added[count - 1].rows) * layer.row_bytes;
+  // Neither a socket nor a NIC converts numbers.
+  const bool narrows = sending_ && layer.planes[0].shape.narrows(kPack);
+  return {narrows || bytes / fragments[count] < tuning_.pack_below, bytes * layers_.size()};
 }
 
 u32 Slicer::available(const Job& job, u32 index) const {

@@ -12,7 +12,7 @@ namespace kvxfer {
 class Slicer {
  public:
   struct Addition {
-    bool packed;    // the table is now too finely split to move without packing
+    bool packed;    // the table is now too finely split to move without packing, or narrows
     u64 job_bytes;  // of the segments so far, if every layer has this overlap
   };
 
@@ -25,7 +25,8 @@ class Slicer {
   bool sending() const { return sending_; }
 
   std::shared_ptr<Job> make_job(const std::vector<u32>& totals, int only_layer) const;
-  // Puts segments behind those that are `known`, where no worker reads yet.
+  // Puts segments behind those that are `known`, where no worker reads yet. Their positions start
+  // at 0.
   Addition prepare(Job& job, u32 overlap, const Segment* segments, u32 count) const;
 
   bool has_slice(const Job& job) const { return !job.undelivered.empty() || first_ready(job); }

@@ -19,12 +19,22 @@ struct Strides {
   KVXFER_INLINE i64 at(u32 blocks, u32 rows) const { return blocks * block + rows * row; }
 };
 
+// Pool to pool; the source pool to a dense buffer; a dense buffer to the destination pool.
+enum Mode : u32 { kDirect, kPack, kUnpack };
+
+enum Number : u32 { kUnchanged, kBfloat16, kFloat16, kE4M3, kE5M2 };
+
 // How one part of a layer lies on both sides. A row is one token, or a whole opaque block.
+// Sizes are those at the destination, which a dense buffer has too.
 struct Shape {
   Strides src, dst;
   u32 heads, items, item_bytes;
   u32 head_outer;  // the order in which rows and heads are walked, and packed
+  // From one of a segment's rows to the next, in rows. Context parallelism may leave gaps.
+  u32 src_step = 1, dst_step = 1;
+  Number from = kUnchanged, to = kUnchanged;
 
+  KVXFER_INLINE bool narrows(Mode mode) const { return from != kUnchanged && mode != kUnpack; }
   KVXFER_INLINE i64 row_bytes() const { return i64(heads) * items * item_bytes; }
   // Fragments split between items, so checksums use the widest word that an item holds whole.
   KVXFER_INLINE u32 word_bytes() const { return (item_bytes | 8) & (0u - (item_bytes | 8)); }
@@ -37,9 +47,6 @@ struct Segment {
   u32 end;       // it may move once the layer is computed up to this token
 };
 
-// Pool to pool; the source pool to a dense buffer; a dense buffer to the destination pool.
-enum Mode : u32 { kDirect, kPack, kUnpack };
-
 struct Axis {
   u32 count;
   i64 src, dst;
@@ -49,26 +56,29 @@ struct Axis {
 struct StridedCopy {
   i64 src, dst, bytes;
   Axis inner, middle, outer;
+  u32 wide;  // the source's bytes for each of those
 
   KVXFER_INLINE i64 fragments() const { return i64(inner.count) * middle.count * outer.count; }
 };
 
 KVXFER_INLINE bool absorb(StridedCopy& strided, Axis& axis) {
-  if (axis.count != 1 && (axis.src != strided.bytes || axis.dst != strided.bytes)) return false;
+  const bool follows = axis.src == strided.bytes * strided.wide && axis.dst == strided.bytes;
+  if (axis.count != 1 && !follows) return false;
   strided.bytes *= axis.count;
   axis = {1, 0, 0};
   return true;
 }
 
 KVXFER_INLINE StridedCopy make_copy(const Shape& shape, const Segment& segment, Mode mode) {
-  const Axis rows{segment.rows, shape.src.row, shape.dst.row};
+  const Axis rows{segment.rows, shape.src.row * shape.src_step, shape.dst.row * shape.dst_step};
   const Axis heads{shape.heads, shape.src.head, shape.dst.head};
   StridedCopy strided{shape.src.at(segment.src_block, segment.src_row),
                       shape.dst.at(segment.dst_block, segment.dst_row),
                       shape.item_bytes,
                       {shape.items, shape.src.item, shape.dst.item},
                       shape.head_outer ? rows : heads,
-                      shape.head_outer ? heads : rows};
+                      shape.head_outer ? heads : rows,
+                      shape.narrows(mode) ? 2u : 1u};
   const i64 dense = segment.position * shape.row_bytes();
   const i64 middle = strided.bytes * shape.items, outer = middle * strided.middle.count;
   if (mode == kPack) {
@@ -105,9 +115,12 @@ struct Launch {
   u32 tiles_before[kMaxParts + 1];
   u32 parts, segments;
   Mode mode;
-  u64* sums;                // for checksums, one for each layer
-  u64 words[kLaunchWords];  // the segments, then (source, destination) by layer and part
+  u64* sums;  // for checksums, one for each layer
+  // The segments. Then, by layer and part: the source, the destination, and a scale if it narrows.
+  u64 words[kLaunchWords];
 
+  KVXFER_INLINE bool narrows() const { return shapes[0].narrows(mode); }
+  KVXFER_INLINE u32 plane_words() const { return 2 + narrows(); }
   static KVXFER_INLINE u32 segment_words(u32 n) { return (n * sizeof(Segment) + 7) / 8; }
 };
 static_assert(sizeof(Launch) <= 4096, "the limit on a kernel's arguments");

@@ -1,29 +1,35 @@
 """Once for a connection: which heads of which layers two pools share, and where they lie."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from kvxfer.cache.group import ITEM_BYTES, Group
 from kvxfer.cache.memory import Placement, View
-from kvxfer.cache.spec import ITEM_BYTES, CacheSpec, Group, head_range
-from kvxfer.errors import TransferError
+from kvxfer.cache.spec import CacheSpec
 from kvxfer.native import _core
+from kvxfer.plan import shares
+from kvxfer.plan.convertible import check_convertible, group_pairs, static_scale
 from kvxfer.plan.segments import native_group
 
-_MUST_MATCH = (
-    "state",
-    "mla",
-    "num_kv_heads",
-    "head_dim",
-    "v_head_dim",
-    "dtype",
-    "scales",
-    "window",
-)
+_MOST_PLANES = 4  # of one layer, in native code
+
+
+class Piece(NamedTuple):
+    """Bytes of a state in parts that are contiguous on both sides."""
+
+    src: int
+    dst: int
+    size: int
+    heads: int
+    """Those that it fills, as a mask over the heads of all the receiver's parts."""
 
 
 class Overlap(NamedTuple):
-    """Layers that are in one group at the sender and in one at the receiver."""
+    """Layers that are in one group at the sender and in one at the receiver.
+
+    Their heads may make several overlaps, if they have scales of their own or many pieces.
+    """
 
     src: Group
     dst: Group
@@ -31,8 +37,14 @@ class Overlap(NamedTuple):
     layers: tuple[int, ...]
     coverage: int
     """The receiver's (layer, head) pairs that it fills, as a coverage mask."""
-    whole_blocks: bool = False
+    whole_blocks: bool
     """A window moves from the start of the receiver's block in which it begins."""
+    rhythm: shares.Rhythm
+    pieces: tuple[Piece, ...]
+
+    @property
+    def narrows(self) -> bool:
+        return self.src.dtype != self.dst.dtype
 
 
 class Plane(NamedTuple):
@@ -43,6 +55,8 @@ class Plane(NamedTuple):
     heads: int
     items: int
     item_bytes: int
+    """At the receiver."""
+    scale: float = 1.0
 
 
 class Layer(NamedTuple):
@@ -53,46 +67,15 @@ class Layer(NamedTuple):
     planes: tuple[Plane, ...]
 
 
-def check_convertible(src: CacheSpec, dst: CacheSpec, by_content: bool = False) -> None:
-    """Raise a `mismatch` that names the field and both values, unless `src` can feed `dst`."""
+def coverage(spec: CacheSpec, layers: Iterable[int], heads: int | None = None) -> int:
+    """Return a mask with a bit for each (layer, head) pair.
 
-    def compare(field: str, ours: object, theirs: object, where: str = "") -> None:
-        a, b = getattr(ours, field), getattr(theirs, field)
-        if a != b:
-            message = f"{field}{where} is {a!r} at the sender and {b!r} at the receiver"
-            raise TransferError("mismatch", message)
-
-    if not by_content:
-        compare("model", src, dst)
-    compare("num_layers", src, dst)
-    for (a, b), layers in _group_pairs(src, dst).items():
-        where = f" of layer {layers[0]}" if a.name or b.name else ""
-        for field in _MUST_MATCH:
-            compare(field, a, b, where)
-        if (a.opaque or b.opaque) and not a.state:
-            compare("layout", a, b, where)
-            compare("block_size", a, b, f"{where} of an opaque layout")
-
-
-def _turn(group: Group, src: CacheSpec, dst_size: int, dst_rank: int) -> _core.Turn | None:
-    """When the sender's rank gives a receiver's rank its heads of a group; None if it has none.
-
-    Where several ranks hold the same head, they take turns by receiver and by transfer.
+    `heads` is a mask over those that the rank holds of a layer. None means all.
     """
-    wanted = head_range(group.num_kv_heads, dst_size, dst_rank)
-    if max(wanted.start, group.heads.start) >= min(wanted.stop, group.heads.stop):
-        return None
-    replicas = max(src.tp_size // group.num_kv_heads, 1)
-    return _core.Turn(replicas, (src.tp_rank - dst_rank) % replicas)
-
-
-def coverage(spec: CacheSpec, layers: tuple[int, ...], heads: range | None = None) -> int:
-    """Return a mask with a bit for each (layer, head) pair; by default for all the rank's heads."""
-    bits, width = 0, max(len(group.heads) for group in spec.held_groups)
+    bits, width = 0, max(map(_count_heads, spec.held_groups))
     for layer in layers:
-        held = spec.group_of[layer].heads
-        given = held if heads is None else heads
-        bits |= ((1 << len(given)) - 1) << (layer * width + given.start - held.start)
+        given = _bits(0, _count_heads(spec.group_of[layer])) if heads is None else heads
+        bits |= given << layer * width
     return bits
 
 
@@ -108,19 +91,12 @@ class LayoutMap:
         self.overlaps: list[Overlap] = []
         self.layers: list[Layer] = []
         places = {layer: index for index, layer in enumerate(src.spec.held_layers)}
-        for (a, b), layers in _group_pairs(src.spec, dst.spec).items():
-            heads = range(max(a.heads.start, b.heads.start), min(a.heads.stop, b.heads.stop))
-            if not heads:
-                continue
-            # Only then do the rows before a window lie in a block that the sender still has.
-            whole = by_content and a.block_size % b.block_size == 0
-            overlap = Overlap(
-                a, b, heads, tuple(layers), coverage(dst.spec, tuple(layers), heads), whole
-            )
-            for layer in layers:
-                planes = self._planes(overlap, layer)
-                self.layers.append(Layer(layer, len(self.overlaps), places[layer], planes))
-            self.overlaps.append(overlap)
+        for (a, b), layers in group_pairs(src.spec, dst.spec).items():
+            for overlap in self._overlaps(a, b, tuple(layers)):
+                for layer in layers:
+                    planes = self._planes(overlap, layer)
+                    self.layers.append(Layer(layer, len(self.overlaps), places[layer], planes))
+                self.overlaps.append(overlap)
 
     @property
     def segment_bytes(self) -> int:
@@ -137,32 +113,100 @@ class LayoutMap:
     def native(self) -> _core.Layout:
         """What the handshake needs of it, which also plans each transfer."""
         src, dst = self.src.spec, self.dst.spec
-        overlaps = []
-        for each in self.overlaps:
-            turn = _turn(each.src, src, dst.tp_size, dst.tp_rank)
-            assert turn is not None
-            groups, layers = (native_group(each.src), native_group(each.dst)), _mask(each.layers)
-            overlaps.append(_core.Overlap(*groups, each.coverage, layers, each.whole_blocks, turn))
-        debts = [
-            _core.Debt(rank, _mask(group.layers), turn)
-            for rank in range(dst.tp_size)
-            for group in src.held_groups
-            if (turn := _turn(group, src, dst.tp_size, rank))
+        overlaps = [
+            _core.Overlap(
+                native_group(each.src),
+                native_group(each.dst),
+                each.coverage,
+                _mask(each.layers),
+                each.whole_blocks,
+                shares.turn(each.src, src, dst.tp_rank),
+                _core.Rhythm(*each.rhythm),
+            )
+            for each in self.overlaps
         ]
+        debts = [_core.Debt(rank, _mask(owed), turn) for rank, owed, turn in shares.debts(src, dst)]
         pools = _native_pool(self.src), _native_pool(self.dst)
         numbers = [layer.number for layer in self.layers]
-        return _core.Layout(*pools, overlaps, numbers, debts, dst.tp_rank, self.by_content)
+        excused = coverage(dst, (layer for layer in dst.held_layers if layer >= src.num_layers))
+        return _core.Layout(*pools, overlaps, numbers, debts, dst.tp_rank, self.by_content, excused)
+
+    def _overlaps(self, a: Group, b: Group, layers: tuple[int, ...]) -> Iterator[Overlap]:
+        heads = shares.common(a.heads, b.heads)
+        if not heads or not shares.share_tokens(a.context, b.context):
+            return
+        # Only then do the rows before a window lie in a block that the sender still has.
+        whole = self.by_content and a.block_size % b.block_size == 0 and a.context == b.context
+        rhythm = shares.rhythm(a.context, b.context)
+        if a.state_parts:
+            pieces = sorted(self._pieces(a, b), key=lambda piece: -piece.size)
+            for first in range(0, len(pieces), _MOST_PLANES):
+                some = tuple(pieces[first : first + _MOST_PLANES])
+                filled = self._coverage(b, layers, sum(piece.heads for piece in some))
+                yield Overlap(a, b, heads, layers, filled, whole, rhythm, some)
+            return
+        by_head = a.dtype != b.dtype and self._scales_vary(b, layers, heads)
+        for run in [range(head, head + 1) for head in heads] if by_head else [heads]:
+            filled = self._coverage(b, layers, _bits(run.start - b.heads.start, len(run)))
+            yield Overlap(a, b, run, layers, filled, whole, rhythm, ())
+
+    def _coverage(self, group: Group, layers: tuple[int, ...], heads: int) -> int:
+        """A receiver counts by its own spec, whichever description a sender has got."""
+        if (own := self.dst.stands_for) is None:
+            return coverage(self.dst.spec, layers, heads)
+        numbers = dict(zip(self.dst.spec.held_layers, own.held_layers, strict=True))
+        every_head = heads == _bits(0, len(group.heads))
+        return coverage(own, map(numbers.__getitem__, layers), None if every_head else heads)
+
+    def _scales_vary(self, group: Group, layers: tuple[int, ...], heads: range) -> bool:
+        return any(
+            len({static_scale(self.dst.spec, layer, part, head) for head in heads}) > 1
+            for layer in layers
+            for part in group.parts
+        )
+
+    def _pieces(self, a: Group, b: Group) -> list[Piece]:
+        dst, item = self.dst.spec, ITEM_BYTES[a.dtype]
+        given = shares.given_heads(a, self.src.spec, dst.tp_size, dst.tp_rank)
+        pieces: list[Piece] = []
+        before = 0  # the receiver's heads in earlier parts
+        for ours, theirs, heads in zip(a.state_parts, b.state_parts, given, strict=True):
+            if heads:
+                at, to = (
+                    (part.offset + (heads.start - part.heads.start) * part.head_dim) * item
+                    for part in (ours, theirs)
+                )
+                size = len(heads) * ours.head_dim * item
+                bits = _bits(before + heads.start - theirs.heads.start, len(heads))
+                last = pieces[-1] if pieces else None
+                if last and (at, to) == (last.src + last.size, last.dst + last.size):
+                    pieces[-1] = last._replace(size=last.size + size, heads=last.heads | bits)
+                else:
+                    pieces.append(Piece(at, to, size, bits))
+            before += len(theirs.heads)
+        return pieces
 
     def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
+        if overlap.pieces:
+            src, dst = self.src.views[layer, "k"], self.dst.views[layer, "k"]
+            return tuple(
+                Plane(_shifted(src, piece.src), _shifted(dst, piece.dst), 1, 1, piece.size)
+                for piece in overlap.pieces
+            )
         planes: list[Plane] = []
         heads = overlap.heads
         for part in overlap.src.parts:
             src, dst = self.src.views[layer, part], self.dst.views[layer, part]
             src = _shifted(src, (heads.start - overlap.src.heads.start) * src.head)
             dst = _shifted(dst, (heads.start - overlap.dst.heads.start) * dst.head)
-            items, item = overlap.src.rows(part)[1], ITEM_BYTES[overlap.src.part_dtype(part)]
-            if items == 1 or src.item == dst.item == item:
+            items = overlap.src.rows(part)[1]
+            wide, item = (ITEM_BYTES[g.part_dtype(part)] for g in (overlap.src, overlap.dst))
+            if items == 1 or (src.item, dst.item) == (wide, item):
                 items, item = 1, items * item
+            if overlap.narrows:
+                scale = static_scale(self.dst.spec, layer, part, heads.start)
+                planes.append(Plane(src, dst, len(heads), items, item, scale))
+                continue
             if planes and (last := planes[-1]).items == items == 1:
                 # K and V that lie side by side on both sides move as one row.
                 step = last.item_bytes
@@ -178,16 +222,17 @@ def _native_pool(pool: Placement) -> _core.Pool:
     return _core.Pool(held, list(pool.group_names))
 
 
+def _count_heads(group: Group) -> int:
+    return sum(len(part.heads) for part in group.state_parts) or len(group.heads)
+
+
+def _bits(first: int, count: int) -> int:
+    return ((1 << count) - 1) << first
+
+
 def _mask(numbers: Iterable[int]) -> int:
     return sum(1 << number for number in numbers)
 
 
 def _shifted(view: View, nbytes: int) -> View:
     return view._replace(offset=view.offset + nbytes)
-
-
-def _group_pairs(src: CacheSpec, dst: CacheSpec) -> dict[tuple[Group, Group], list[int]]:
-    pairs: dict[tuple[Group, Group], list[int]] = {}
-    for layer in sorted(src.group_of.keys() & dst.group_of.keys()):
-        pairs.setdefault((src.group_of[layer], dst.group_of[layer]), []).append(layer)
-    return pairs

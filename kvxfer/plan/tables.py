@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvxfer.cache.group import Group
 from kvxfer.cache.memory import Placement
-from kvxfer.cache.spec import Group
 from kvxfer.native import _core
 from kvxfer.plan.segments import Table, Tables, moved_tokens
 
@@ -18,11 +18,12 @@ Blocks = _Ids | Mapping[str, _Ids]
 def used_entries(group: Group, num_tokens: int, skip_tokens: int, upto: int) -> slice:
     """The entries of a group's table that are read once `upto` tokens are computed."""
     if not (skip_tokens or group.window or group.state):
-        return slice(0, (upto - 1) // group.block_size + 1)
+        return slice(0, group.entries(upto))
     tokens = moved_tokens(group, num_tokens, skip_tokens)
-    if not tokens or upto <= tokens.start:
+    first = group.context.held(tokens.start)
+    if not tokens or group.context.held(upto) <= first:
         return slice(0, 0)
-    return slice(tokens.start // group.block_size, (upto - 1) // group.block_size + 1)
+    return slice(first // group.block_size, group.entries(upto))
 
 
 def read_tables(
@@ -55,8 +56,8 @@ def _read_slowly(pool: Placement, group: Group, blocks: Any, used: slice, upto: 
     table = _read_integers(name, blocks[group.name])
     if len(table) < used.stop:
         raise ValueError(
-            f"{name} has {len(table)} entries, but {upto} tokens in blocks of "
-            f"{group.block_size} need {used.stop}"
+            f"{name} has {len(table)} entries, but {group.context.held(upto)} tokens in blocks "
+            f"of {group.block_size} need {used.stop}"
         )
     _check_range(pool.blocks_of(group), name, table[used])
     return bytes(table[: used.stop].astype(np.int32))

@@ -20,7 +20,7 @@ from kvxfer.util.limits import (
     MIN_PRIORITY,
 )
 
-VERSION = 1
+VERSION = 2
 OLDEST_VERSION = 1
 
 Tag = str | bytes | int | None
@@ -54,6 +54,8 @@ class Hello(Message):
     pool: Any = None
     checksum: Any = None
     contents: Any = None
+    pool_2: Any = None
+    """Takes the place of `pool` from version 2 on."""
 
     def check_version(self) -> None:
         oldest = self.version if self.oldest is None else self.oldest

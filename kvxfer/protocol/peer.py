@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvxfer.cache.memory import Placement
+from kvxfer.cache.versions import as_version_1, needs_version_2
 from kvxfer.errors import TransferError, printable
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
@@ -22,6 +23,10 @@ from kvxfer.protocol.state import ChannelState, PeerState
 
 _MOST_CHANNELS = 4
 _FIRST_REPROBE_SECONDS, _LAST_REPROBE_SECONDS = 2.0, 16.0
+_TOO_OLD = (
+    "one endpoint's spec has cp_size, split or state_parts, which need protocol version 2, and the "
+    "other speaks only version 1: upgrade its kvxfer"
+)
 
 
 class Profile(NamedTuple):
@@ -36,7 +41,10 @@ class Profile(NamedTuple):
 
     def hello(self) -> Hello:
         hello = own_hello("sender" if self.sending else "receiver")
-        hello.pool, hello.checksum = self.pool.to_dict(), self.checksum
+        hello.pool, hello.checksum = (self.pool.older or self.pool).to_dict(), self.checksum
+        hello.pool_2 = self.pool.older and self.pool.to_dict()
+        if needs_version_2(self.pool):
+            hello.oldest = 2
         hello.contents = self.by_content or None
         return hello
 
@@ -70,7 +78,10 @@ class Peer(PeerState):
         ours = self._ours
         if hello.role != ("receiver" if ours.sending else "sender"):
             raise TransferError("mismatch", f"both endpoints are {printable(hello.role)}s")
-        src, dst = (ours.pool, read_pool(hello)) if ours.sending else (read_pool(hello), ours.pool)
+        if hello.version < 2 and needs_version_2(ours.pool):
+            raise TransferError("protocol", _TOO_OLD)
+        pool = ours.pool if hello.version >= 2 else as_version_1(ours.pool)
+        src, dst = (pool, read_pool(hello)) if ours.sending else (read_pool(hello), pool)
         self.checksum |= hello.checksum is True
         if not (ours.by_content and hello.contents is True):
             self.layout = ours.layout_map(src, dst)
@@ -175,7 +186,7 @@ class Peer(PeerState):
 
 def read_pool(hello: Hello) -> Placement:
     try:
-        return Placement.from_dict(hello.pool)
+        return Placement.from_dict(hello.pool_2 or hello.pool)
     except Exception as error:
         why = f"a pool's description is unusable: {error!r:.300}"
         raise TransferError("protocol", why) from None

@@ -82,10 +82,10 @@ class ReceiveMachine(Machine):
             super().received(peer, message)
 
     def _has_all_peers(self, view: _core.TransferView) -> bool:
-        return view.offered == self._everything
+        return view.covered == self._everything
 
     def _still_needs(self, transfer_id: str, view: _core.TransferView, layout: LayoutMap) -> bool:
-        return not view.offered & layout.native.coverage(layout.native.assigned(transfer_id))
+        return not view.covered & layout.native.coverage(layout.native.assigned(transfer_id))
 
     def _waiting_for(self, admission: Admission) -> str:
         view, spec = self.handshake.view(admission.state), self.profile.pool.spec
@@ -97,6 +97,6 @@ class ReceiveMachine(Machine):
             return f"waiting for {what} from {', '.join(late)}"
         if silent := [p.address + p.setback for p, _ in self._parts(admission) if not p.layout]:
             return f"as nobody answered at {', '.join(silent)}"
-        layer = next(n for n in spec.held_layers if coverage(spec, (n,)) & ~view.offered)
+        layer = next(n for n in spec.held_layers if coverage(spec, (n,)) & ~view.covered)
         what = f"all of layer {layer}" if view.offered else "it"
         return f"as no sender offered {what}{self.last_refused_peer}"

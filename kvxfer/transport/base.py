@@ -12,7 +12,7 @@ from typing import Any
 
 from kvxfer.cache.memory import Memory, View
 from kvxfer.native import _core
-from kvxfer.plan.layout_map import LayoutMap, Plane
+from kvxfer.plan.layout_map import LayoutMap, Overlap, Plane
 from kvxfer.protocol.choice import Code, Mode
 from kvxfer.protocol.messages import Lost
 from kvxfer.settings import Network
@@ -201,14 +201,25 @@ class Builder:
         def at(starts: Sequence[int] | None, view: View) -> int:
             return 0 if starts is None else starts[view.region] + view.offset
 
-        def native(plane: Plane) -> _core.Plane:
+        def native(plane: Plane, overlap: Overlap) -> _core.Plane:
             a, b = (_core.Strides(v.block, v.row, v.head, v.item) for v in (plane.src, plane.dst))
             head_outer = plane.dst.head > plane.dst.row
-            shape = _core.Shape(a, b, plane.heads, plane.items, plane.item_bytes, head_outer)
-            return _core.Plane(at(src, plane.src), at(dst, plane.dst), shape)
+            sizes = plane.heads, plane.items, plane.item_bytes, head_outer
+            steps = overlap.rhythm.src_step, overlap.rhythm.dst_step
+            source, target = (
+                _core.Number[group.dtype if overlap.narrows else "unchanged"]
+                for group in (overlap.src, overlap.dst)
+            )
+            shape = _core.Shape(a, b, *sizes, *steps, source, target)
+            return _core.Plane(at(src, plane.src), at(dst, plane.dst), shape, plane.scale)
 
+        overlaps = self.layout.overlaps
         return [
-            _core.Layer(layer.overlap, layer.watermark, [*map(native, layer.planes)])
+            _core.Layer(
+                layer.overlap,
+                layer.watermark,
+                [native(plane, overlaps[layer.overlap]) for plane in layer.planes],
+            )
             for layer in self.layout.layers
         ]
 

@@ -231,7 +231,7 @@ def expect_on_a_busy_stream(folder, library):
     busy, asked = (ctypes.c_int.in_dll(driver, name) for name in ("busy", "events_asked"))
     with kvxfer.attach(f"{folder}/prefill") as prefill, kvxfer.attach(f"{folder}/decode") as decode:
         order, id = decode._endpoint._order, uuid.uuid4().hex
-        order.watcher = _core.StreamWatcher(_core.Device(1, 0, 0, False), order.events)
+        order.watcher = _core.StreamWatcher(_core.Device(1, 0, 0, 0, False), order.events)
         source, target = filled(prefill, decode, id)
         busy.value = 1
         received = decode.expect(id, target, 8)

@@ -43,7 +43,7 @@ def outcomes(host):
 
 def all_arrived(host, case):
     pairs = zip(host.ranks, case.decode, strict=True)
-    return all(end.holds_only((rank.blocks, case.num_tokens, 0, case.skip)) for end, rank in pairs)
+    return all(end.holds_only(case.arrival(rank)) for end, rank in pairs)
 
 
 @pytest.fixture
@@ -76,7 +76,8 @@ def ranks(spec, tp_size, blocks, num_blocks=12):
 
 
 def test_a_sample_of_random_shapes(cluster, cross):
-    for seed in range(10_000, 10_006 if cluster.path.transport == "rdma" else 10_024):
+    count = 200 if cluster.path.device == "cuda" else 8 if cluster.path.transport == "rdma" else 40
+    for seed in range(10_000, 10_000 + count):
         cross(draw_case(seed, most_ranks=4), dial_prefill=seed % 3 == 0, checksum=seed % 2 == 0)
 
 

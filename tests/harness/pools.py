@@ -9,8 +9,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from kvxfer import KVCache
+from kvxfer.cache.group import ITEM_BYTES
 from kvxfer.cache.spec import PARTS
 from kvxfer.gpu.driver import call, on_device
+from tests.harness import fp8
 
 POISON = 0xEE
 
@@ -26,24 +28,56 @@ def values(seed, layer, part, heads, rows, width):
 
 
 def wanted_rows(group, table, num_tokens, skip=0, upto=None):
-    """Return each row's name in the model, its block, and its place in the block."""
+    """Return each row's name in the model, its block in the tensor, and its place in that."""
     size, upto = group.block_size, num_tokens if upto is None else upto
-    tokens = np.arange(max(skip, num_tokens - (group.window or num_tokens)), upto)
-    if group.state:
-        tokens = tokens[tokens == num_tokens - 1]
+    ranks, rank, interleave = group.context
+    held = np.flatnonzero(np.arange(upto) // interleave % ranks == rank)
+    first = num_tokens - (1 if group.state else group.window or num_tokens)
+    rows = np.flatnonzero(held >= max(skip, first))
     if not group.opaque:
-        return tokens, np.asarray(table)[tokens // size], tokens % size
-    index = np.unique(tokens // size)
-    return index * (not group.state), np.asarray(table)[index], index * 0
+        block, row = np.divmod(table[rows // size] * size + rows % size, size // group.split)
+        return held[rows], block, row
+    index = np.unique(rows // size)
+    return (index * ranks + rank) * (not group.state), table[index], index * 0
 
 
-def request_rows(spec, blocks, num_tokens, skip, upto=None, layers=None):
+def state_in_parts(spec, layer, seed):
+    """Return the bytes of a rank's state that its parts take, and their values."""
+    group = next(each for each in spec.groups if layer in each.layers)
+    item, places, data = ITEM_BYTES[spec.group_of[layer].dtype], [], []
+    for index, part in enumerate(group.state_parts):
+        count = max(part.num_heads // spec.tp_size, 1)
+        heads = np.arange(count) + spec.tp_rank * part.num_heads // spec.tp_size
+        data += values(seed, layer, "k", heads, [index], part.head_dim * item).ravel().tolist()
+        first = (places[-1] + 1 if places else 0) if part.offset is None else part.offset * item
+        places += range(first, first + len(data) - len(places))
+    return places, data
+
+
+def request_bytes(host, blocks, num_tokens, seed=0, skip=0, upto=None, layers=None, sent_as=None):
+    """Yield each tensor's bytes, the index of a request's in them, and what those must be.
+
+    `sent_as` is the sender's dtype, which counts for fp8 layers.
+    """
+    spec = host.placement.spec
     for layer in spec.held_layers if layers is None else layers:
         group = spec.group_of[layer]
-        table = blocks[group.name] if isinstance(blocks, dict) else blocks
-        rows = wanted_rows(group, np.asarray(table, np.int64), num_tokens, skip, upto)
+        table = np.asarray(blocks[group.name] if isinstance(blocks, dict) else blocks, np.int64)
+        names, *place = wanted_rows(group, table, num_tokens, skip, upto)
         for part in group.parts:
-            yield layer, part, group.heads, rows
+            array = host.array(layer, part)
+            width = array.shape[-1]
+            if group.state_parts:
+                places, data = state_in_parts(spec, layer, seed)
+                for block in place[0]:
+                    yield array, (block, 0, 0, places), np.array(data, np.uint8)
+            elif sent_as in ("bfloat16", "float16") and group.dtype.startswith("float8"):
+                wide = values(seed, layer, part, group.heads, names, 2 * width).view(np.uint16)
+                scales = getattr(spec.static_scales[layer], part) if spec.static_scales else 1
+                own = np.broadcast_to(scales, group.num_kv_heads)[group.heads, None]
+                yield array, tuple(place), fp8.store(wide, sent_as, own, group.dtype)
+            else:
+                yield array, tuple(place), values(seed, layer, part, group.heads, names, width)
 
 
 @contextmanager
@@ -83,29 +117,21 @@ def poison(memory):
             region[:] = POISON
 
 
-def fill(memory, blocks, num_tokens, seed=0, skip=0, upto=None, layers=None):
+def fill(memory, *request, **named):
     with on_host(memory, write=True) as host:
-        spec = memory.placement.spec
-        for layer, part, heads, rows in request_rows(spec, blocks, num_tokens, skip, upto, layers):
-            array = host.array(layer, part)
-            array[rows[1], rows[2]] = values(seed, layer, part, heads, rows[0], array.shape[-1])
+        for array, index, data in request_bytes(host, *request, **named):
+            array[index] = data
 
 
 def holds(memory, blocks, num_tokens, seed=0, skip=0, layers=None):
     """Whether a request's bytes are right, whatever else the pool holds."""
     with on_host(memory) as host:
-        spec = memory.placement.spec
-        for layer, part, heads, rows in request_rows(spec, blocks, num_tokens, skip, None, layers):
-            found = host.array(layer, part)[rows[1], rows[2]]
-            if not np.array_equal(
-                found, values(seed, layer, part, heads, rows[0], found.shape[-1])
-            ):
-                return False
-    return True
+        wanted = request_bytes(host, blocks, num_tokens, seed, skip, None, layers)
+        return all(np.array_equal(array[index], data) for array, index, data in wanted)
 
 
 def holds_only(memory, *requests):
-    """Whether a poisoned pool has these (blocks, num_tokens, seed, skip), and no other change."""
+    """Whether a poisoned pool has these requests, as `fill` takes them, and no other change."""
     expected = snapshot(memory)
     poison(expected)
     for request in requests:

@@ -10,7 +10,7 @@ import pytest
 from kvxfer import CacheGroup, CacheSpec, KVCache, Network, TransferError
 from kvxfer.cache.memory import dense_placement
 from kvxfer.native import _core
-from kvxfer.plan.layout_map import LayoutMap, coverage
+from kvxfer.plan.layout_map import LayoutMap
 from kvxfer.plan.tables import read_tables
 from kvxfer.protocol.choice import Mode
 from kvxfer.transport.base import Builder, Resources
@@ -20,11 +20,12 @@ from tests.harness import pools
 from tests.harness.shapes import draw_case, wrap_somehow
 
 CASES_IN_A_BATCH = 250
+MOST_LAYERS = 5
 
 
 @pytest.fixture(scope="module")
 def progress():
-    return ProgressTable(4)
+    return ProgressTable(MOST_LAYERS)
 
 
 def carry_out(progress, layout, overlaps, case, source, target):
@@ -43,7 +44,9 @@ def carry_out(progress, layout, overlaps, case, source, target):
     peer = {"peer_addresses": src.addresses, "peer_progress": workers.watch}
     native = builder.build(Mode.PULL, _core.Tuning(most, most), **peer).native
     native.add(_core.pull_path(native))
-    publisher = _core.Publisher(progress.native, range(4), _core.StreamWatcher(None, events))
+    publisher = _core.Publisher(
+        progress.native, range(MOST_LAYERS), _core.StreamWatcher(None, events)
+    )
     slot = publisher.open(0, 0)
     progress.native.subscribe(0, workers.doorbell)
     job = native.start(1, totals, 0, slot.generation)
@@ -54,7 +57,7 @@ def carry_out(progress, layout, overlaps, case, source, target):
             segments = layout.native.plan(i, ours, theirs, count, case.skip, slot.upto, upto)
             native.append(1, i, segments)
         slot.upto = upto
-        for layer in range(4):
+        for layer in range(MOST_LAYERS):
             publisher.publish(layer, [slot], 0)
     assert select.select([events.fd], [], [], 30)[0], "the job did not end"
     assert events.take()[0].kind is _core.EventKind.MOVED
@@ -76,20 +79,14 @@ def test_every_wanted_byte_arrives_once_and_no_other_changes(progress, batch):
         for target in targets:
             memory, rank = target
             pools.poison(memory)
-            filled = moved = 0
+            moved = 0
             for source in sources:
                 layout = LayoutMap(source[0].placement, memory.placement)
                 overlaps = layout.native.assigned(f"request-{seed}")
-                for index in overlaps:
-                    assert not filled & layout.overlaps[index].coverage, f"seed {seed}: two writers"
-                    filled |= layout.overlaps[index].coverage
                 moved += carry_out(progress, layout, overlaps, case, source, target)
-            request = (rank.blocks, case.num_tokens, seed, case.skip)
-            assert filled == coverage(rank.spec, rank.spec.held_layers), f"seed {seed}"
-            assert pools.holds_only(memory, request), f"seed {seed}"
-            wanted = pools.request_rows(rank.spec, rank.blocks, case.num_tokens, case.skip)
-            sizes = (len(rows[0]) * memory.array(n, part)[0, 0].size for n, part, _, rows in wanted)
-            assert moved == sum(sizes), f"seed {seed}"
+            assert pools.holds_only(memory, case.arrival(rank, seed)), f"seed {seed}"
+            wanted = pools.request_bytes(memory, *case.arrival(rank, seed))
+            assert moved == sum(data.size for _, _, data in wanted), f"seed {seed}"
 
 
 def map_between(src, dst, num_blocks=8):

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from kvxfer import CacheGroup, CacheSpec, KVCache
-from kvxfer.cache.spec import ITEM_BYTES, dtype_name
+from kvxfer.cache.group import ITEM_BYTES
+from kvxfer.cache.spec import dtype_name
 from kvxfer.integrations.vllm.step import Tables
 from kvxfer.plan.segments import moved_tokens
 

@@ -7,10 +7,18 @@ namespace kvxfer {
 void bind_channel(nb::module_& m) {
   nb::class_<Strides>(m, "Strides")
       .def(nb::init<i64, i64, i64, i64>(), "block"_a, "row"_a, "head"_a, "item"_a);
+  nb::enum_<Number>(m, "Number")
+      .value("unchanged", kUnchanged)
+      .value("bfloat16", kBfloat16)
+      .value("float16", kFloat16)
+      .value("float8_e4m3fn", kE4M3)
+      .value("float8_e5m2", kE5M2);
   nb::class_<Shape>(m, "Shape")
-      .def(nb::init<Strides, Strides, u32, u32, u32, bool>(), "src"_a, "dst"_a, "heads"_a,
-           "items"_a, "item_bytes"_a, "head_outer"_a);
-  nb::class_<Plane>(m, "Plane").def(nb::init<u64, u64, Shape>(), "src"_a, "dst"_a, "shape"_a);
+      .def(nb::init<Strides, Strides, u32, u32, u32, bool, u32, u32, Number, Number>(), "src"_a,
+           "dst"_a, "heads"_a, "items"_a, "item_bytes"_a, "head_outer"_a, "src_step"_a,
+           "dst_step"_a, "source"_a, "target"_a);
+  nb::class_<Plane>(m, "Plane")
+      .def(nb::init<u64, u64, Shape, float>(), "src"_a, "dst"_a, "shape"_a, "scale"_a);
   nb::class_<Layer>(m, "Layer")
       .def(nb::init<u32, u32, std::vector<Plane>>(), "overlap"_a, "watermark"_a, "planes"_a);
   nb::class_<Tuning>(m, "Tuning")

@@ -19,14 +19,21 @@ struct PartView {
 
 struct TransferView {
   std::vector<PartView> parts;
-  Mask offered;
+  Mask offered, covered;
   std::optional<Identity> identity;
   std::optional<std::vector<u32>> owed_ranks;  // none until a receiver has asked
   bool all_known, addressed, skips_all;
 };
 
 TransferView view(const TransferState& state) {
-  TransferView view{{}, state.offered, state.identity, {}, state.all_known, false, false};
+  TransferView view{{},
+                    state.offered.begun(),
+                    state.offered.covered(),
+                    state.identity,
+                    {},
+                    state.all_known,
+                    false,
+                    false};
   for (const PeerTransfer& part : state.parts) {
     const auto channel = part.channel ? std::optional(part.channel->number) : std::nullopt;
     view.parts.push_back({part.peer->key, part.peer->address, part.phase, bool(part.attempt),
@@ -109,6 +116,7 @@ void bind_views(nb::module_& m) {
   nb::class_<TransferView>(m, "TransferView")
       .def_ro("parts", &TransferView::parts)
       .def_ro("offered", &TransferView::offered)
+      .def_ro("covered", &TransferView::covered)
       .def_ro("identity", &TransferView::identity)
       .def_ro("owed_ranks", &TransferView::owed_ranks)
       .def_ro("all_known", &TransferView::all_known)

@@ -4,9 +4,14 @@
 namespace kvxfer {
 
 void bind_layout(nb::module_& m) {
+  nb::class_<Context>(m, "Context")
+      .def(nb::init<u32, u32, u32>(), "size"_a, "rank"_a, "interleave"_a);
+  nb::class_<Rhythm>(m, "Rhythm")
+      .def(nb::init<u32, u32, u32, u32, u32>(), "step"_a, "src_step"_a, "dst_step"_a, "period"_a,
+           "senders"_a);
   nb::class_<Group>(m, "Group")
-      .def(nb::init<std::string, u32, u32, bool, bool>(), "name"_a, "block_size"_a, "window"_a,
-           "state"_a, "opaque"_a)
+      .def(nb::init<std::string, u32, u32, bool, bool, u32, Context>(), "name"_a, "block_size"_a,
+           "window"_a, "state"_a, "opaque"_a, "split"_a, "context"_a)
       .def(
           "moved",
           [](const Group& self, u32 tokens, u32 skip, bool whole) {
@@ -18,18 +23,20 @@ void bind_layout(nb::module_& m) {
                                   "names"_a);
   nb::class_<Turn>(m, "Turn").def(nb::init<u32, u32>(), "ranks"_a, "remainder"_a);
   nb::class_<Overlap>(m, "Overlap")
-      .def(nb::init<Group, Group, Mask, Mask, bool, Turn>(), "src"_a, "dst"_a, "coverage"_a,
-           "layers"_a, "whole_blocks"_a, "turn"_a);
+      .def(nb::init<Group, Group, Mask, Mask, bool, Turn, Rhythm>(), "src"_a, "dst"_a, "coverage"_a,
+           "layers"_a, "whole_blocks"_a, "turn"_a, "rhythm"_a);
   nb::class_<Debt>(m, "Debt").def(nb::init<u32, Mask, Turn>(), "rank"_a, "layers"_a, "turn"_a);
   nb::class_<Layout>(m, "Layout")
       .def(nb::new_([](Pool src, Pool dst, std::vector<Overlap> overlaps, std::vector<u32> layers,
-                       std::vector<Debt> debts, u32 dst_rank, bool by_content) {
+                       std::vector<Debt> debts, u32 dst_rank, bool by_content, Mask excused) {
              const auto self = std::make_shared<Layout>();
              self->src = src, self->dst = dst, self->overlaps = overlaps, self->layers = layers;
              self->debts = debts, self->dst_rank = dst_rank, self->by_content = by_content;
+             self->excused = excused;
              return self;
            }),
-           "src"_a, "dst"_a, "overlaps"_a, "layers"_a, "debts"_a, "dst_rank"_a, "by_content"_a)
+           "src"_a, "dst"_a, "overlaps"_a, "layers"_a, "debts"_a, "dst_rank"_a, "by_content"_a,
+           "excused"_a)
       .def("assigned", &Layout::assigned, "id"_a)
       .def("coverage", &Layout::coverage, "overlaps"_a)
       .def(

@@ -31,7 +31,8 @@ void bind_events(nb::module_& m) {
 
 void bind_device(nb::module_& m) {
   nb::class_<Device>(m, "Device")
-      .def(nb::init<u64, u64, u64, bool>(), "context"_a, "move"_a, "checksum"_a, "needs_flush"_a);
+      .def(nb::init<u64, u64, u64, u64, bool>(), "context"_a, "move"_a, "narrow"_a, "checksum"_a,
+           "needs_flush"_a);
   nb::class_<Buffer>(m, "Buffer")
       .def(nb::init<std::shared_ptr<Device>, size_t>(), "device"_a.none(), "size"_a)
       .def_prop_ro("address", [](const Buffer& buffer) { return u64(buffer.data()); })

@@ -125,7 +125,7 @@ class ReceiveHandshake : public Handshake {
   void acknowledge(PeerTransfer& part, u64 nbytes, double wire_seconds);
   // Only a new offer can name a channel that is open.
   Phase retry_phase() const override { return Phase::kOffered; }
-  bool whole(const TransferState& state) const override { return state.filled.holds(everything_); }
+  bool whole(const TransferState& state) const override;
 
   const Mask everything_;
 };

@@ -17,7 +17,7 @@ void ReceiveHandshake::post(TransferState& state, Request request) {
 }
 
 bool ReceiveHandshake::withdraw(TransferState& state) {
-  if (state.offered.any() || state.over()) return false;
+  if (state.offered.begun().any() || state.over()) return false;
   state.request.reset(), state.identity.reset();
   return true;
 }
@@ -51,7 +51,7 @@ void ReceiveHandshake::on_record(PeerState& peer, Record& record) {
 
 void ReceiveHandshake::on_offer(PeerState& peer, Offer& offer) {
   const Layout& layout = *peer.layout;
-  const Mask covered = layout.coverage(offer.overlaps);
+  layout.coverage(offer.overlaps);  // which checks them
   if (!layout.by_content) {
     offer.identity.contents.clear();
   } else if (offer.identity.contents.empty()) {
@@ -64,7 +64,9 @@ void ReceiveHandshake::on_offer(PeerState& peer, Offer& offer) {
   TransferState& state = open(offer.id);
   const PeerTransfer* const known = state.part_of(peer);
   const Offer* const before = known && known->attempt ? &known->attempt->offer : nullptr;
-  if (state.aborted || (!before && state.offered.meets(covered)))
+  const auto taken = [&](u64 index) { return state.offered.meets(layout.overlaps[index]); };
+  if (state.aborted ||
+      (!before && std::any_of(offer.overlaps.begin(), offer.overlaps.end(), taken)))
     return void(notify(Notice::kUnmatched, state, &peer));
   PeerTransfer& part = part_for(state, peer);
   if (part.phase == Phase::kDone) return;
@@ -76,8 +78,9 @@ void ReceiveHandshake::on_offer(PeerState& peer, Offer& offer) {
     if (!state.identity) notice.offer = std::make_shared<Offer>(offer);
   }
   const SharedTables blocks = std::move(offer.blocks);
-  part.phase = Phase::kOffered, part.attempt = Attempt{std::move(offer), now, covered, blocks};
-  state.offered.add(covered);
+  for (u64 index : offer.overlaps) state.offered.add(layout.overlaps[index]);
+  state.offered.excuse(layout.excused);
+  part.phase = Phase::kOffered, part.attempt = Attempt{std::move(offer), now, blocks};
   if (!state.identity) state.identity = part.attempt->offer.identity;
   if (matches(state, part.attempt->offer)) advance(part);
 }
@@ -100,7 +103,12 @@ void ReceiveHandshake::advance(PeerTransfer& part) {
   const auto& channel = found->second;
   const bool pulled = channel->mode == ChannelMode::kPull;
   attempt.skip = request.skip, attempt.waited = now - attempt.offered_at;
-  if (request.skip == request.identity.tokens) return skip_all(part, channel);
+  const auto has_segments = [&](u64 index) {
+    const Overlap& overlap = part.peer->layout->overlaps[index];
+    return overlap.has_segments(overlap.moved(request.identity.tokens, request.skip));
+  };
+  if (std::none_of(offer.overlaps.begin(), offer.overlaps.end(), has_segments))
+    return skip_all(part, channel);
   if (pulled && (!attempt.peer_tables || offer.slot >= channel->peer_slots))
     return fail(state, {Failure::kProtocol, "the offer names no blocks to read"});
   if (channel->jobs.count(offer.epoch))
@@ -119,13 +127,14 @@ void ReceiveHandshake::advance(PeerTransfer& part) {
                    part.access.remote ? request.tables : nullptr});
 }
 
-// Our prefix cache has every token, so only a payload is left to wait for.
+// We need none of this sender's tokens, so only a payload is left to wait for.
 void ReceiveHandshake::skip_all(PeerTransfer& part, std::shared_ptr<ChannelState> channel) {
   const Offer& offer = part.attempt->offer;
   const bool needs_grant = channel->mode != ChannelMode::kPull || channel->checksum;
   // The first release does not say `has_payload`, but only that makes it confirm a plain pull.
   const bool awaited = needs_grant ? offer.has_payload : offer.confirms;
   part.phase = Phase::kMoved, part.channel = std::move(channel);
+  part.attempt->skip = offer.identity.tokens;
   if (part.attempt->confirm || !awaited) {
     acknowledge(part, 0, 0);
     settle(part.state);
@@ -167,13 +176,20 @@ void ReceiveHandshake::acknowledge(PeerTransfer& part, u64 nbytes, double wire_s
   const Attempt& attempt = *part.attempt;
   Result& result = part.state.result;
   part.phase = Phase::kDone;
-  part.state.filled.add(attempt.covered);
   result.nbytes += nbytes, result.wire_seconds = std::max(result.wire_seconds, wire_seconds);
   if (!result.payload && attempt.confirm) result.payload = attempt.confirm->payload;
   for (const Overlap& overlap : part.peer->layout->overlaps) {
     result.exact_windows |= overlap.dst.window && !overlap.whole_blocks;
   }
   send(part, Ack{part.state.id, nbytes, attempt.waited, wire_seconds});
+}
+
+bool ReceiveHandshake::whole(const TransferState& state) const {
+  const auto due = [](const PeerTransfer& part) {
+    return part.attempt && part.phase != Phase::kDone;
+  };
+  return state.offered.covered().holds(everything_) &&
+         std::none_of(state.parts.begin(), state.parts.end(), due);
 }
 
 }  // namespace kvxfer

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "protocol/records.h"
+#include "protocol/tally.h"
 
 namespace kvxfer {
 
@@ -78,7 +79,6 @@ struct JobResult {
 struct Attempt {
   Offer offer;
   double offered_at = 0;
-  Mask covered{};              // at the receiver
   SharedTables peer_tables{};  // at the side whose workers address both pools
   u32 skip = 0;
   u32 planned = 0;                   // the tokens whose segments the job has
@@ -147,7 +147,7 @@ struct TransferState : std::enable_shared_from_this<TransferState> {
 
   // At a receiver.
   std::optional<Identity> identity;  // the request's, and before that the first offer's
-  Mask offered, filled;              // of (layer, head) pairs
+  Tally offered;
 
   bool over() const { return aborted || ended; }
   PeerTransfer* part_of(const PeerState& peer) const {

@@ -28,7 +28,8 @@ from prometheus_client import CollectorRegistry
 
 from kvxfer.bench.flags import at_least
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
-from kvxfer.integrations.vllm.layout import Format, Layout
+from kvxfer.integrations.vllm.formats import Format
+from kvxfer.integrations.vllm.layout import Layout
 from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
@@ -80,7 +81,9 @@ class _Side:
         if pool.is_cuda and not all(each["is_expandable"] for each in torch.cuda.memory_snapshot()):
             raise RuntimeError("torch did not put the cache in virtual memory")
         heads, tokens, width = case.block
-        form = Format(backend=case.backend, block_size=tokens, shape=(heads, tokens, 2 * width))
+        k_width = 0 if "MLA" in case.backend else width // 2
+        block = heads, tokens, 2 * width
+        form = Format(backend=case.backend, block_size=tokens, shape=block, k_width=k_width)
         tensors = {f"layers.{layer}.attn": view for layer, view in enumerate(pool)}
         self.layout = Layout(dict.fromkeys(tensors, form), tensors, self._num_blocks, model="")
         self.num_tokens = case.blocks_per_request * tokens

@@ -33,7 +33,7 @@ CPU_FLAGS = (
     *("--kv-cache-memory-bytes", 2**28, "--max-num-batched-tokens", 128, "--max-num-seqs", 16),
     *("--compilation-config", '{"custom_ops":["none"]}'),
 )
-BY_TOKEN = ("--worker-cls", "tests.vllm_rig.workers.ByToken")
+BY_TOKEN = ("--attention-backend", "TRITON_ATTN")
 
 
 @functools.cache

@@ -23,6 +23,7 @@ from kvxfer.integrations.vllm.adapters import Adapters
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.listing import Listing
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
+from kvxfer.integrations.vllm.reading import read_layout
 from kvxfer.integrations.vllm.scheduler import Scheduler
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.stats import PromMetrics, Stats
@@ -62,7 +63,7 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_through_vllm()
-        engine.check(vllm_config, kv_cache_config)
+        engine.check(kv_cache_config)
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         self._produces = self._kv_transfer_config.is_kv_producer
         self._consumes = self._kv_transfer_config.is_kv_consumer
@@ -161,12 +162,12 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._tensors = kv_caches
 
     def on_kv_cache_ready(self) -> None:
-        layout = engine.read_layout(self._vllm_config, self._kv_cache_config, self._tensors)
         settings, registry = self._settings, self._reporter.registry
+        worker, quantize = internals.require("WorkerBase"), settings.quantize and self._consumes
+        layout = read_layout(worker, self._kv_cache_config, self._tensors, quantize)
         adapters: Callable[[Any], str] = str
         if lora_config := self._vllm_config.lora_config:
-            manager = internals.require("WorkerBase").model_runner.lora_manager
-            adapters = Adapters(manager, lora_config).digest
+            adapters = Adapters(worker.model_runner.lora_manager, lora_config).digest
         if self._produces:
             parallel = self._vllm_config.parallel_config
             offset = (parallel.data_parallel_rank_local or 0) * parallel.world_size + parallel.rank

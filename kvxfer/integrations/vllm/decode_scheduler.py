@@ -50,6 +50,7 @@ class DecodeScheduler:
 
     shares_prefixes: vLLM's prefix cache is on, so a prompt's samples can share what one has loaded.
     by_priority: vLLM schedules by its requests' priorities, so their caches move by them too.
+    held_back: how many of a prompt's last tokens it computes itself.
     """
 
     def __init__(
@@ -61,10 +62,11 @@ class DecodeScheduler:
         shares_prefixes: bool = False,
         clock: Callable[[], float] = time.monotonic,
         by_priority: bool = False,
+        held_back: int = 1,
     ) -> None:
         self._directory, self._describe, self._blocks = directory, describe, blocks
         self._num_workers, self._shares_prefixes, self._clock = num_workers, shares_prefixes, clock
-        self._by_priority = by_priority
+        self._by_priority, self._held_back = by_priority, held_back
         # These are by vLLM's ids. The unclaimed are waiting too.
         self._waiting: dict[str, _Wanted] = {}
         self._unclaimed: dict[str, _Wanted] = {}
@@ -93,7 +95,7 @@ class DecodeScheduler:
         """Take a request with `do_remote_prefill`."""
         name = request.request_id
         try:
-            key = params.read_key(request, params.wanted_transfer_id(request))
+            key = params.read_key(request, params.wanted_transfer_id(request), self._held_back)
             if key.name in self._names:
                 raise ValueError(f"the transfer_id of {key.name} is in use")
             sources = self._directory.find(*params.read_prefill(request))

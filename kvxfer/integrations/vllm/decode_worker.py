@@ -11,6 +11,7 @@ from kvxfer.endpoint.arguments import expect_request
 from kvxfer.endpoint.local import Options
 from kvxfer.endpoint.receiving import ReceivingEndpoint
 from kvxfer.integrations.common.renewals import Renewals
+from kvxfer.integrations.vllm.advice import with_advice
 from kvxfer.integrations.vllm.layout import Layout
 from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.settings import Settings
@@ -122,7 +123,7 @@ class DecodeWorker:
             self._miss(load, error)
         else:
             if wanted:
-                log.warning("%s did not arrive: %s", transfer.id, error)
+                log.warning("%s did not arrive: %s", transfer.id, with_advice(error))
             self._failed.add(load.request)
 
     def _current_id(self, key: TransferKey) -> str:
@@ -140,7 +141,7 @@ class DecodeWorker:
             request = expect_request(
                 pool, id, blocks, key.num_tokens, load.skip, timeout, key.tag, load.sources
             )
-            contents = key.all_contents(self._layout.names_digest, self._adapters)
+            contents = key.all_contents(self._layout.contents, self._adapters)
             request = request._replace(priority=load.priority, contents=contents)
             transfer = self._receiver.expect(request)
         except ValueError as error:

@@ -34,10 +34,10 @@ class TransferKey(NamedTuple):
     adapter: Any = None
     """vLLM's LoRARequest. Only the workers know what it has loaded."""
 
-    def all_contents(self, names_digest: str, adapters: Callable[[Any], str]) -> Contents:
-        """Add what only a worker knows: its layers' names, and what the adapter has loaded."""
+    def all_contents(self, layers: Mapping[str, str], adapters: Callable[[Any], str]) -> Contents:
+        """Add what only a worker knows: its layers, and what the adapter has loaded."""
         adapter = "none" if self.adapter is None else adapters(self.adapter)
-        return {**self.contents, "layers": {"name": names_digest}, "adapter": {"content": adapter}}
+        return {**self.contents, "layers": layers, "adapter": {"content": adapter}}
 
     @property
     def first_id(self) -> str:
@@ -110,13 +110,12 @@ def wanted_transfer_id(request: Any) -> str:
     return transfer_id_of(header)
 
 
-def read_key(request: Any, transfer_id: str) -> TransferKey:
-    """All but the prompt's last token move: decode computes that one, to sample from it."""
+def read_key(request: Any, transfer_id: str, held_back: int = 1) -> TransferKey:
+    """All but the prompt's last `held_back` tokens move. Decode computes those."""
     prompt, sample = _COMPLETION.fullmatch(request.request_id), _SAMPLE.match(request.request_id)
     index = f"{prompt[2][:8] if prompt else 0}.{sample[1][:8] if sample else 0}"
-    return TransferKey(
-        f"{transfer_id}/{index}", request.num_prompt_tokens - 1, adapter=request.lora_request
-    )
+    num_tokens = max(request.num_prompt_tokens - held_back, 0)
+    return TransferKey(f"{transfer_id}/{index}", num_tokens, adapter=request.lora_request)
 
 
 def read_priority(request: Any) -> int:

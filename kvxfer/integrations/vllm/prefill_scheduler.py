@@ -37,10 +37,11 @@ class PrefillScheduler:
     Preemption takes the blocks away, which ends that attempt. The second starts only once the
     request has finished and cannot be preempted, so there is never a third.
 
-    block_size: a multiple of every group's.
+    block_size: a multiple of the tokens in every group's blocks, over all ranks.
     hold_last: the last chunk waits for the request's end too, so that a preempted attempt cannot
         succeed in the time between the reuse of its blocks and our hearing of it.
     by_priority: vLLM schedules by its requests' priorities, so their caches move by them too.
+    held_back: how many of a prompt's last tokens decode computes itself.
     """
 
     def __init__(
@@ -50,9 +51,10 @@ class PrefillScheduler:
         describe: Callable[[Any], Future[Prompt]],
         hold_last: bool = False,
         by_priority: bool = False,
+        held_back: int = 1,
     ) -> None:
         self._block_size, self._held, self._describe = block_size, held, describe
-        self._hold_last, self._by_priority = hold_last, by_priority
+        self._hold_last, self._by_priority, self._held_back = hold_last, by_priority, held_back
         self._sends: dict[str, _Send] = {}
         self._names: set[str] = set()
         # For each header: how often it has come before, and the keys of its latest coming.
@@ -64,7 +66,7 @@ class PrefillScheduler:
         name = request.request_id
         try:
             transfer_id = params.given_transfer_id(request) or self._own_transfer_id(request)
-            key = params.read_key(request, transfer_id)
+            key = params.read_key(request, transfer_id, self._held_back)
             if key.name in self._names:
                 raise ValueError(f"the transfer_id of {key.name} is in use")
         except ValueError as error:

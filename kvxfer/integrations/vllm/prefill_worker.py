@@ -175,7 +175,7 @@ class PrefillWorker:
                 request = send_request(
                     pool, id, None, blocks, key.num_tokens, timeout, key.tag, chunk.upto
                 )
-                contents = key.all_contents(self._layout.names_digest, self._adapters)
+                contents = key.all_contents(self._layout.contents, self._adapters)
                 request = request._replace(priority=chunk.priority, contents=contents)
                 transfer = self._sender.send(request)
             elif transfer is not None:

@@ -37,17 +37,19 @@ class Scheduler:
         self._config, self._cache_config, self._host = config, cache_config, host
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
-        self._unchecked = () if settings.check_weights else ("weights", "precision")
         background = ThreadPoolExecutor(2, "kvxfer-hash")
-        self._model = Model(config, host.core, background)
+        self._model = Model(config, host.core, background, settings)
         describe = Prompts(config.model_config.model, background).describe
         by_priority = config.scheduler_config.policy == "priority"
         self._prefill = PrefillScheduler(
-            math.lcm(*(group.block_size for group in cache_config.transfer_groups)),
+            math.lcm(
+                *(engine.block_tokens(config, group) for group in cache_config.transfer_groups)
+            ),
             HeldCaches(cache_config.num_blocks, time.monotonic),
             describe,
             hold_last=engine.reuses_blocks_early(config, cache_config),
             by_priority=by_priority,
+            held_back=engine.held_back(config),
         )
         self._decode = DecodeScheduler(
             Directory(settings),
@@ -56,6 +58,7 @@ class Scheduler:
             config.parallel_config.world_size,
             shares_prefixes=config.cache_config.enable_prefix_caching,
             by_priority=by_priority,
+            held_back=engine.held_back(config),
         )
         # vLLM does not say that it lacks blocks. It asks about a request, and then gives it none.
         self._asked_in_vain = False
@@ -70,7 +73,7 @@ class Scheduler:
         elif self._produces and asks(request, "do_remote_decode") and self._prefill.add(request):
             request.max_tokens = 1  # more would change blocks that are being sent
             if engine.drops_tokens(self._cache_config):
-                engine.drop_last_token(self._config, self._cache_config, request)
+                engine.drop_last_tokens(self._config, self._cache_config, request)
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         if self._model_changed():
@@ -80,8 +83,7 @@ class Scheduler:
         model = self._model.contents
         if not self._prefill.admit(request, model):
             return None
-        checked = model and {name: model[name] for name in model if name not in self._unchecked}
-        count = self._decode.match(request, local_tokens, checked)
+        count = self._decode.match(request, local_tokens, model and self._model.wanted(model))
         if count == 0 and self._consumes and lacks_media(request):
             name = printable(request.request_id)
             log.warning("request %s has lost its cache, and has no media to compute it from", name)

@@ -18,6 +18,7 @@ class Settings(EngineSettings):
     host: str = setting("127.0.0.1", "Where prefill listens.")
     bootstrap_port: int = setting(8998, "Where decode finds prefill's workers.", low=1, high=65535)
     export_fd: bool | None = setting(None, "Make vLLM's extensible cache shareable.")
+    quantize: bool = setting(False, "Let an fp8 decode take a 16-bit prefill's cache.")
     network: Network = setting(Network, "Has the fields of `Network`.")  # type: ignore[arg-type]
 
     @classmethod

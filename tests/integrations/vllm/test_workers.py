@@ -14,7 +14,8 @@ from kvxfer.bench import vllm_worker
 from kvxfer.bench.vllm_worker import paged_cache
 from kvxfer.integrations.vllm import prefill_worker
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
-from kvxfer.integrations.vllm.layout import Format, Layout
+from kvxfer.integrations.vllm.formats import Format
+from kvxfer.integrations.vllm.layout import Layout
 from kvxfer.integrations.vllm.params import TransferKey
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
 from kvxfer.integrations.vllm.settings import Settings
@@ -318,7 +319,8 @@ def test_groups_that_overlay_one_pool_each_move_their_own_blocks(start):
     forward(prefill, chunks=[Chunk("p", KEY, sent, TOKENS)])
     assert poll(decode) == ARRIVED
 
-    expected[[23, 21, 19, 17, 15, 5, 3]] = ours[[1, 2, 3, 4, 5, 11, 12]]
+    expected[[23, 21, 19, 17, 5, 3]] = ours[[1, 2, 3, 4, 11, 12]]
+    expected.view(-1, 2, 8, 8)[2 * 15, :, :6] = ours.view(-1, 2, 8, 8)[2 * 5, :, :6]
     expected[9, :200] = ours[9, :200]
     rows, all_rows = expected.view(BLOCKS, 2, 16, 8), ours.view(BLOCKS, 2, 16, 8)
     rows[13], rows[11, :, :6] = all_rows[6], all_rows[7, :, :6]

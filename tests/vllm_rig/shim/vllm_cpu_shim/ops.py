@@ -7,17 +7,22 @@ Dense causal decoder models only. K and V are stored as vLLM's AVX2 kernel store
 import torch
 import torch.nn.functional as F
 
-BY_TOKEN = False
-"""Store each token's K and then its V instead, as the GPU back ends do."""
-
 
 def _views(kc, vc):
     """Logical [block, head, token, dim] views of K, which is kept transposed, and V."""
     b, h, n, d = kc.shape
-    if BY_TOKEN:
-        rows = (kc.stride(0), kc.stride(1), 2 * d, 1)
-        return kc.as_strided(kc.shape, rows), kc.as_strided(kc.shape, rows, kc.storage_offset() + d)
     return kc.as_strided((b, h, n, d), (kc.stride(0), kc.stride(1), 1, n)), vc
+
+
+def attend(q, k, v, scale, window):
+    """`q` is [tokens, heads, dim], for the last tokens of `k` and `v`: [heads, tokens, dim]."""
+    before = k.shape[1] - len(q)
+    mask = torch.ones(len(q), k.shape[1], dtype=torch.bool).tril(before)
+    if window != -1:
+        mask = mask.triu(before - window + 1)
+    q, k, v = q.transpose(0, 1)[None], k[None].contiguous(), v[None].contiguous()
+    out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
 
 
 def init_cpu_memory_env(nodes):
@@ -46,13 +51,8 @@ def cpu_attention_with_kv_cache(
         if a == b:
             continue
         ids = table[i, : -(-n // kc.shape[2])].long()
-        kk, vv = (t[ids].transpose(0, 1).flatten(1, 2)[None, :, :n].contiguous() for t in (k, v))
-        mask = torch.ones(b - a, n, dtype=torch.bool).tril(n - (b - a))
-        if window != -1:
-            mask = mask.triu(n - (b - a) - window + 1)
-        out[a:b] = F.scaled_dot_product_attention(
-            q[a:b].transpose(0, 1)[None], kk, vv, mask, scale=scale, enable_gqa=True
-        )[0].transpose(0, 1)
+        kk, vv = (t[ids].transpose(0, 1).flatten(1, 2)[:, :n] for t in (k, v))
+        out[a:b] = attend(q[a:b], kk, vv, scale, window)
 
 
 def _rows(idx, starts):
@@ -66,10 +66,12 @@ def gather_block_table_cpu(table, out, idx, num_blocks, padded):
 
 
 def compute_slot_mapping_cpu(table, slots, idx, starts, pos, bs, enabled, pad):
+    from . import context  # vLLM is still loading when this module is
+
     slots.fill_(pad)
     for _, r, a, b in _rows(idx, starts):
         if enabled and r >= 0:
-            slots[a:b] = table[r, pos[a:b] // bs].long() * bs + pos[a:b] % bs
+            slots[a:b] = context.slots(table[r], pos[a:b], bs)
 
 
 def prepare_prefill_inputs_cpu(ids, nxt, idx, starts, tokens, plen, done):

@@ -139,6 +139,24 @@ def overtake(
 
 
 @with_settings
+def convert(
+    settings: CommandSettings,
+    tokens: Annotated[
+        int,
+        typer.Option(min=256, max=_MOST_TOKENS, help="A prompt's length. 1,024 count as a state."),
+    ] = 8192,
+    only: Annotated[str, typer.Option(help="Time only the conversions with these words.")] = "",
+    runs: Runs = 11,
+) -> None:
+    """Time conversions between shapes and into fp8, each beside a transfer between like shapes."""
+    from kvxfer.bench.transfer.conversions import CASES
+
+    if not (names := [name for name in CASES if only in name]):
+        raise ValueError(f"--only takes a part of one of {'; '.join(CASES)}, not {only!r}")
+    _show(_bench(settings, None, "none").convert(names, tokens, runs), settings)
+
+
+@with_settings
 def requests(
     settings: CommandSettings,
     senders: Annotated[str, typer.Option(metavar="LIST", help="Sending processes.")] = "4,64",

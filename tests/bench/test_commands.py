@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from kvxfer.bench.transfer.conversions import CASES
 from kvxfer.bench.transfer.peers import merge
 from tests.daemon.processes import KVXFER, ROOT, environment, error_of, patched, report, run
 
@@ -56,6 +57,13 @@ def test_data_that_never_arrived_fails_a_benchmark():
 def test_the_other_measures(line, field):
     (row,) = report(f"bench {line}")["rows"]
     assert row["verified"] and row[field] > 0
+
+
+@pytest.mark.slow
+def test_each_conversion_is_timed_beside_like_shapes_and_checked():
+    rows = report("bench convert --transport shm --tokens 256 --runs 1")["rows"]
+    assert [row["conversion"] for row in rows] == list(CASES)
+    assert all(row["verified"] and row["speed_over_like"] > 0 for row in rows)
 
 
 def test_planning():

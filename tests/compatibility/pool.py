@@ -82,12 +82,12 @@ class Pool:
         settings, heads = self._settings[layer], len(self._heads)
         if settings.get("state"):
             shape = (NUM_BLOCKS, heads, settings["head_dim"])
-            return np.empty(shape, np.float32) if part == "k" else None
+            return np.empty(shape, settings["dtype"]) if part == "k" else None
         size = settings["block_size"]
         shape = (NUM_BLOCKS, *((heads, size) if settings["layout"] == "HND" else (size, heads)))
         if part.endswith("_scale"):
             return np.empty(shape, np.float32) if settings.get("scales") else None
-        return np.empty((*shape, settings["head_dim"]), np.float32)
+        return np.empty((*shape, settings["head_dim"]), settings["dtype"])
 
     def _by_token(self, layer, array):
         """Return a view of [blocks, tokens, heads, width]."""

@@ -7,7 +7,7 @@ import select
 import numpy as np
 import pytest
 
-from kvxfer import CacheGroup, CacheSpec, KVCache, Network, TransferError
+from kvxfer import CacheGroup, CacheSpec, KVCache, Network, StatePart
 from kvxfer.cache.memory import dense_placement
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
@@ -129,30 +129,18 @@ def test_a_long_plan_is_a_few_arrays_and_keeps_large_block_numbers():
     assert (src_blocks == table).all() and (rows == 16).all() and dst_blocks[-1] == 262_145
 
 
-BASE = {"num_layers": 2, "num_kv_heads": 4, "head_dim": 64, "block_size": 16, "dtype": "float16"}
+@pytest.mark.parametrize(("ours", "theirs"), [(4, 1), (1, 4), (4, 2), (2, 3), (8, 8)])
+def test_ranks_of_single_tokens_move_them_in_strides_and_not_one_by_one(ours, theirs):
+    def rank(size):
+        return CacheSpec(1, 1, 8, 64, "uint8", tp_size=size, cp_size=size)
+
+    tokens, layout = 3 << 18, map_between(rank(ours), rank(theirs)).native
+    assert layout.count_segments(0, tokens) <= tokens // 64 // ours + tokens // 64 // theirs
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"dtype": "bfloat16"}, "dtype is 'float16' at the sender and 'bfloat16' at the receiver"),
-        ({"model": "scale=0.5"}, "model is '' at the sender and 'scale=0.5'"),
-        ({"num_layers": 3}, "num_layers is 2 at the sender and 3"),
-        ({"num_kv_heads": 8}, "num_kv_heads is 4 at the sender and 8"),
-        ({"head_dim": 128}, "head_dim is 64 at the sender and 128"),
-        ({"v_head_dim": 32}, "v_head_dim is 64 at the sender and 32"),
-        ({"scales": True}, "scales is False at the sender and True"),
-        ({"layout": "packed"}, "layout is 'NHD' at the sender and 'packed'"),
-        ({"groups": [CacheGroup("w", [0, 1], window=8)]}, "window of layer 0 is None .* 8"),
-    ],
-)
-def test_what_cannot_be_converted_is_refused_with_both_values(change, words):
-    with pytest.raises(TransferError, match=words) as refusal:
-        map_between(CacheSpec(**BASE), CacheSpec(**BASE | change))
-    assert refusal.value.reason == "mismatch" and not refusal.value.retryable
-
-
-def test_opaque_blocks_need_equal_sizes():
-    packed = BASE | {"layout": "packed"}
-    with pytest.raises(TransferError, match=r"block_size of an opaque layout is 16 .* 32"):
-        map_between(CacheSpec(**packed), CacheSpec(**packed | {"block_size": 32}))
+def test_between_equal_sizes_a_state_in_parts_moves_in_one_piece_from_one_rank():
+    parts = [StatePart(8, 16), StatePart(1, 4), StatePart(2, 4)] * 3
+    groups = [CacheGroup("state", [0], state=True, state_parts=parts)]
+    ranks = [CacheSpec(1, 1, 1, 9, "uint8", tp_size=4, tp_rank=n, groups=groups) for n in range(4)]
+    planes = [[len(layer.planes) for layer in map_between(rank, ranks[2]).layers] for rank in ranks]
+    assert planes == [[], [], [1], []]

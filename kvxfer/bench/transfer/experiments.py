@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from kvxfer import CacheSpec, SetupError
+from kvxfer.bench.transfer.conversions import Conversions
 from kvxfer.bench.transfer.pair import Pair, Row, Workload, microseconds
 from kvxfer.bench.transfer.prompts import LLAMA_3_8B, blocks_for
 from kvxfer.cache.spec import spec_to_dict
@@ -136,6 +137,12 @@ class Bench:
         row |= {"slowdown_percent": 100 * (long_ms / alone_ms - 1), "short_ms": short_ms}
         row |= {"short_share": statistics.median(short / long for long, short in followed)}
         return self._report("overtake", [row | {"verified": right and also_right}])
+
+    def convert(self, names: Sequence[str], tokens: int, runs: int) -> Row:
+        with Conversions(self._settings) as conversions:
+            rows = list(conversions.measure(names, tokens, runs))
+        self._about = conversions.about
+        return self._report("convert", rows)
 
     def requests(self, crowds: Sequence[int], seconds: float) -> Row:
         """One-block requests from many processes. The receiver expects each when it is offered."""

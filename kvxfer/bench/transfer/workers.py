@@ -12,6 +12,7 @@ from kvxfer.bench.transfer.limits import Limits
 from kvxfer.bench.transfer.own import Crowd, Own
 from kvxfer.bench.transfer.peers import Mooncake, Nixl
 from kvxfer.bench.transfer.prompts import Prompts
+from kvxfer.bench.transfer.ranks import Rank
 from kvxfer.bench.transfer.replay import Replay
 from kvxfer.bench.transfer.side import Place, Side
 from kvxfer.daemon.ranks import may_use_gpu
@@ -23,6 +24,7 @@ SIDES: dict[str, Callable[[Place], Side]] = {
     "checksum": partial(Own, checksum=True),
     "crowd": Crowd,
     "prompts": Prompts,
+    "rank": Rank,
     "replay": Replay,
     "limits": Limits,
     "nixl": Nixl,

@@ -251,3 +251,16 @@ def test_a_lower_number_in_vllm_is_a_higher_priority_under_that_policy(by_priori
     receiver.add(req)
     receiver.start(req, TABLES, receiver.match(req, 0, MODEL))
     assert [load.priority for load in plan(receiver).loads] == [ours]
+
+
+@pytest.mark.parametrize(("tokens", "moved"), [(100, 97), (3, 0), (2, 0)])
+def test_both_sides_hold_back_the_tokens_that_a_drafter_computes_again(tokens, moved):
+    sender, req = prefill(held_back=3), request(tokens=tokens)
+    assert sender.add(req) == bool(moved)
+    assert [chunk.upto for chunk in compute(sender, req, tokens).chunks] == [moved] * bool(moved)
+    (sources := Future()).set_result(["127.0.0.1:1"])
+    receiver = DecodeScheduler(
+        SimpleNamespace(find=lambda *_: sources), describe, Mock(), held_back=3
+    )
+    receiver.add(req := request(tokens=tokens))
+    assert receiver.match(req, 0, MODEL) == moved

@@ -8,7 +8,7 @@ from vllm.distributed import get_dcp_group
 from vllm.v1.worker.gpu import cp_utils
 
 # Without Triton, that kernel is a plain function, which needs only `tl.where`.
-local_slot = FunctionType(cp_utils.cp_local_slot.__code__, {"tl": torch})
+local_slot = FunctionType(cp_utils.cp_local_slot.__code__, vars(cp_utils) | {"tl": torch})
 _settings = {}
 
 

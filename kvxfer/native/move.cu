@@ -74,25 +74,23 @@ __device__ __forceinline__ void copy(const Tile& tile) {
 }
 
 // Two numbers at once.
-template <typename Types>
-__device__ __forceinline__ u32 narrow_pair(u32 bits, float scale) {
+__device__ __forceinline__ u32 narrow_pair(const Shape& shape, u32 bits, float scale) {
+  const float low = widen(shape.from, bits & 0xFFFF) / scale;
+  const float high = widen(shape.from, bits >> 16) / scale;
 #if __CUDA_ARCH__ >= 890
-  const float low = widen<Types::from>(bits & 0xFFFF) / scale;
-  const float high = widen<Types::from>(bits >> 16) / scale;
   unsigned short pair;
-  if (Types::to == kE4M3) {
+  if (shape.to == kE4M3) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   }
   return pair;
 #else
-  return Types::narrow(bits & 0xFFFF, scale) | Types::narrow(bits >> 16, scale) << 8;
+  return to_fp8(shape.to, low) | to_fp8(shape.to, high) << 8;
 #endif
 }
 
-template <typename Types>
-__device__ __forceinline__ void narrow_by_eights(const Tile& tile) {
+__device__ __forceinline__ void narrow_by_eights(const Shape& shape, const Tile& tile) {
   constexpr u32 kStep = 32 * 8, kInFlight = 4;
   for (u32 at = tile.begin + threadIdx.x % 32 * 8; at < tile.end; at += kInFlight * kStep) {
     uint4 values[kInFlight];
@@ -104,25 +102,25 @@ __device__ __forceinline__ void narrow_by_eights(const Tile& tile) {
       locate(tile.strided, at + i * kStep, src, targets[i]);
       values[i] = __ldcg(reinterpret_cast<const uint4*>(tile.src + src));
     }
-    const auto four = [&](u32 low, u32 high) {
-      return narrow_pair<Types>(low, tile.scale) | narrow_pair<Types>(high, tile.scale) << 16;
-    };
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (at + i * kStep >= tile.end) break;
       const uint4 v = values[i];
-      *reinterpret_cast<uint2*>(tile.dst + targets[i]) = {four(v.x, v.y), four(v.z, v.w)};
+      const float scale = tile.scale;
+      *reinterpret_cast<uint2*>(tile.dst + targets[i]) = {
+          narrow_pair(shape, v.x, scale) | narrow_pair(shape, v.y, scale) << 16,
+          narrow_pair(shape, v.z, scale) | narrow_pair(shape, v.w, scale) << 16};
     }
   }
 }
 
 // What `count` numbers become, as one word.
-template <typename Types>
-__device__ __forceinline__ u64 narrow_word(u64 address, u32 count, float scale) {
+__device__ __forceinline__ u64 narrow_word(const Shape& shape, u64 address, u32 count,
+                                           float scale) {
   u64 word = 0;
   for (u32 i = 0; i < count; ++i) {
     const u32 bits = __ldcg(reinterpret_cast<const unsigned short*>(address) + i);
-    word |= u64(Types::narrow(bits, scale)) << (8 * i);
+    word |= u64(to_fp8(shape.to, widen(shape.from, bits) / scale)) << (8 * i);
   }
   return word;
 }
@@ -165,15 +163,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   const StridedCopy& s = tile.strided;
   const u64 src_bits = (tile.src + s.src) | s.inner.src | s.middle.src | s.outer.src;
   const u64 dst_bits = (tile.dst + s.dst) | s.inner.dst | s.middle.dst | s.outer.dst | s.bytes;
-  with_types(launch.shapes[0], [&](auto types) {
-    if (src_bits % 16 == 0 && dst_bits % 8 == 0) return narrow_by_eights<decltype(types)>(tile);
-    for (u32 at = tile.begin + threadIdx.x % 32; at < tile.end; at += 32) {
-      i64 src, dst;
-      locate(s, at, src, dst);
-      *reinterpret_cast<unsigned char*>(tile.dst + dst) =
-          narrow_word<decltype(types)>(tile.src + src, 1, tile.scale);
-    }
-  });
+  const Shape& shape = launch.shapes[0];
+  if (src_bits % 16 == 0 && dst_bits % 8 == 0) return narrow_by_eights(shape, tile);
+  for (u32 at = tile.begin + threadIdx.x % 32; at < tile.end; at += 32) {
+    i64 src, dst;
+    locate(s, at, src, dst);
+    *reinterpret_cast<unsigned char*>(tile.dst + dst) =
+        narrow_word(shape, tile.src + src, 1, tile.scale);
+  }
 }
 
 // The dense side of the copy gives each word its place in the layer; nothing is written there.
@@ -189,14 +186,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   for (u32 at = tile.begin + threadIdx.x % 32 * bytes; at < tile.end; at += 32 * bytes) {
     i64 src, dst;
     locate(tile.strided, at, src, dst);
-    u64 word;
-    if (launch.narrows()) {
-      with_types(launch.shapes[0], [&](auto types) {
-        word = narrow_word<decltype(types)>(tile.src + src, bytes, tile.scale);
-      });
-    } else {
-      word = load_word(source ? tile.src + src : tile.dst + dst, bytes);
-    }
+    const u64 address = source ? tile.src + src : tile.dst + dst;
+    const u64 word = launch.narrows() ? narrow_word(launch.shapes[0], address, bytes, tile.scale)
+                                      : load_word(address, bytes);
     sum += word_term(word, word_key(tile.part, u64(source ? dst : src) >> shift));
   }
   for (int lanes = 16; lanes; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);

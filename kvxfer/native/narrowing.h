@@ -20,45 +20,23 @@ void narrow_on_host(const Shape& shape, float scale, u64 src, u64 dst, u64 count
 // With a branch, compilers would not vectorize the loops that call these.
 KVXFER_INLINE u32 pick(bool first, u32 a, u32 b) { return b ^ ((a ^ b) & (0u - first)); }
 
-template <Number kFrom>
-KVXFER_INLINE float widen(u32 bits) {
-  if (kFrom == kBfloat16) return as_float(bits << 16);
+KVXFER_INLINE float widen(Number from, u32 bits) {
+  if (from == kBfloat16) return as_float(bits << 16);
   const int size = bits & 0x7FFF;
   const u32 normal = (size << 13) + pick(size >= 0x7C00, 224 << 23, 112 << 23);
   return as_float((bits & 0x8000) << 16 | pick(size < 0x400, as_bits(size * 0x1p-24f), normal));
 }
 
-template <Number kTo>
-KVXFER_INLINE u32 to_fp8(float value) {
-  constexpr int kKept = kTo == kE4M3 ? 3 : 2, kBias = kTo == kE4M3 ? 7 : 15, kLost = 23 - kKept;
-  constexpr int kLargest = kTo == kE4M3 ? 0x7E : 0x7B;
+KVXFER_INLINE u32 to_fp8(Number to, float value) {
+  const int lost = to == kE4M3 ? 20 : 21, bias = to == kE4M3 ? 7 : 15;  // lost bits of the fraction
+  const int largest = to == kE4M3 ? 0x7E : 0x7B, size = as_bits(value) & 0x7FFFFFFF;
   // Added to this, a small number is rounded to whole steps of fp8's subnormals.
-  constexpr u32 kStep = (128 - kBias + kLost) << 23;
-  const int size = as_bits(value) & 0x7FFFFFFF;
-  const u32 subnormal = as_bits(as_float(size) + as_float(kStep)) - kStep;
-  const int normal =
-      (size - ((127 - kBias) << 23) + (1 << (kLost - 1)) - 1 + (size >> kLost & 1)) >> kLost;
-  const u32 code =
-      pick(size < (128 - kBias) << 23, subnormal, normal < kLargest ? normal : kLargest);
+  const u32 coarse = (128 - bias + lost) << 23;
+  const u32 subnormal = as_bits(as_float(size) + as_float(coarse)) - coarse;
+  const int half = (1 << (lost - 1)) - 1 + (size >> lost & 1);
+  const int normal = (size - ((127 - bias) << 23) + half) >> lost;
+  const u32 code = pick(size < (128 - bias) << 23, subnormal, normal < largest ? normal : largest);
   return pick(size > 0x7F800000, 0x7F, code | (as_bits(value) >> 24 & 0x80));
-}
-
-template <Number kFrom, Number kTo>
-struct Types {
-  static constexpr Number from = kFrom, to = kTo;
-  static KVXFER_INLINE u32 narrow(u32 bits, float scale) {
-    return to_fp8<kTo>(widen<kFrom>(bits) / scale);
-  }
-};
-
-// Calls run(Types<from, to>()) for a shape that narrows.
-template <typename Run>
-KVXFER_INLINE void with_types(const Shape& shape, Run&& run) {
-  if (shape.from == kBfloat16) {
-    shape.to == kE4M3 ? run(Types<kBfloat16, kE4M3>()) : run(Types<kBfloat16, kE5M2>());
-  } else {
-    shape.to == kE4M3 ? run(Types<kFloat16, kE4M3>()) : run(Types<kFloat16, kE5M2>());
-  }
 }
 
 }  // namespace kvxfer

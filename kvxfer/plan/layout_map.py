@@ -10,19 +10,10 @@ from kvxfer.cache.spec import CacheSpec
 from kvxfer.native import _core
 from kvxfer.plan import shares
 from kvxfer.plan.convertible import check_convertible, group_pairs, static_scale
+from kvxfer.plan.pieces import Piece, bits, pieces_of
 from kvxfer.plan.segments import native_group
 
 _MOST_PLANES = 4  # of one layer, in native code
-
-
-class Piece(NamedTuple):
-    """Bytes of a state in parts that are contiguous on both sides."""
-
-    src: int
-    dst: int
-    size: int
-    heads: int
-    """Those that it fills, as a mask over the heads of all the receiver's parts."""
 
 
 class Overlap(NamedTuple):
@@ -72,11 +63,11 @@ def coverage(spec: CacheSpec, layers: Iterable[int], heads: int | None = None) -
 
     `heads` is a mask over those that the rank holds of a layer. None means all.
     """
-    bits, width = 0, max(map(_count_heads, spec.held_groups))
+    mask, width = 0, max(map(_count_heads, spec.held_groups))
     for layer in layers:
-        given = _bits(0, _count_heads(spec.group_of[layer])) if heads is None else heads
-        bits |= given << layer * width
-    return bits
+        given = bits(0, _count_heads(spec.group_of[layer])) if heads is None else heads
+        mask |= given << layer * width
+    return mask
 
 
 class LayoutMap:
@@ -139,7 +130,8 @@ class LayoutMap:
         whole = self.by_content and a.block_size % b.block_size == 0 and a.context == b.context
         rhythm = shares.rhythm(a.context, b.context)
         if a.state_parts:
-            pieces = sorted(self._pieces(a, b), key=lambda piece: -piece.size)
+            dst = self.dst.spec
+            pieces = pieces_of(a, b, shares.given_heads(a, self.src.spec, dst.tp_size, dst.tp_rank))
             for first in range(0, len(pieces), _MOST_PLANES):
                 some = tuple(pieces[first : first + _MOST_PLANES])
                 filled = self._coverage(b, layers, sum(piece.heads for piece in some))
@@ -147,7 +139,7 @@ class LayoutMap:
             return
         by_head = a.dtype != b.dtype and self._scales_vary(b, layers, heads)
         for run in [range(head, head + 1) for head in heads] if by_head else [heads]:
-            filled = self._coverage(b, layers, _bits(run.start - b.heads.start, len(run)))
+            filled = self._coverage(b, layers, bits(run.start - b.heads.start, len(run)))
             yield Overlap(a, b, run, layers, filled, whole, rhythm, ())
 
     def _coverage(self, group: Group, layers: tuple[int, ...], heads: int) -> int:
@@ -155,7 +147,7 @@ class LayoutMap:
         if (own := self.dst.stands_for) is None:
             return coverage(self.dst.spec, layers, heads)
         numbers = dict(zip(self.dst.spec.held_layers, own.held_layers, strict=True))
-        every_head = heads == _bits(0, len(group.heads))
+        every_head = heads == bits(0, len(group.heads))
         return coverage(own, map(numbers.__getitem__, layers), None if every_head else heads)
 
     def _scales_vary(self, group: Group, layers: tuple[int, ...], heads: range) -> bool:
@@ -165,34 +157,10 @@ class LayoutMap:
             for part in group.parts
         )
 
-    def _pieces(self, a: Group, b: Group) -> list[Piece]:
-        dst, item = self.dst.spec, ITEM_BYTES[a.dtype]
-        given = shares.given_heads(a, self.src.spec, dst.tp_size, dst.tp_rank)
-        pieces: list[Piece] = []
-        before = 0  # the receiver's heads in earlier parts
-        for ours, theirs, heads in zip(a.state_parts, b.state_parts, given, strict=True):
-            if heads:
-                at, to = (
-                    (part.offset + (heads.start - part.heads.start) * part.head_dim) * item
-                    for part in (ours, theirs)
-                )
-                size = len(heads) * ours.head_dim * item
-                bits = _bits(before + heads.start - theirs.heads.start, len(heads))
-                last = pieces[-1] if pieces else None
-                if last and (at, to) == (last.src + last.size, last.dst + last.size):
-                    pieces[-1] = last._replace(size=last.size + size, heads=last.heads | bits)
-                else:
-                    pieces.append(Piece(at, to, size, bits))
-            before += len(theirs.heads)
-        return pieces
-
     def _planes(self, overlap: Overlap, layer: int) -> tuple[Plane, ...]:
         if overlap.pieces:
             src, dst = self.src.views[layer, "k"], self.dst.views[layer, "k"]
-            return tuple(
-                Plane(_shifted(src, piece.src), _shifted(dst, piece.dst), 1, 1, piece.size)
-                for piece in overlap.pieces
-            )
+            return tuple(_plane_of(piece, src, dst) for piece in overlap.pieces)
         planes: list[Plane] = []
         heads = overlap.heads
         for part in overlap.src.parts:
@@ -217,6 +185,13 @@ class LayoutMap:
         return tuple(planes)
 
 
+def _plane_of(piece: Piece, src: View, dst: View) -> Plane:
+    inner, outer = piece.axes
+    src = _shifted(src, piece.src)._replace(head=outer.src, item=inner.src)
+    dst = _shifted(dst, piece.dst)._replace(head=outer.dst, item=inner.dst)
+    return Plane(src, dst, outer.times, inner.times, piece.size)
+
+
 def _native_pool(pool: Placement) -> _core.Pool:
     held = [(native_group(group), pool.blocks_of(group)) for group in pool.spec.held_groups]
     return _core.Pool(held, list(pool.group_names))
@@ -224,10 +199,6 @@ def _native_pool(pool: Placement) -> _core.Pool:
 
 def _count_heads(group: Group) -> int:
     return sum(len(part.heads) for part in group.state_parts) or len(group.heads)
-
-
-def _bits(first: int, count: int) -> int:
-    return ((1 << count) - 1) << first
 
 
 def _mask(numbers: Iterable[int]) -> int:

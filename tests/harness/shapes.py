@@ -53,8 +53,9 @@ def draw_case(seed, most_ranks=8):
     kinds = [rng.choice(["full", "full", "window", "state", "parts"]) for _ in range(layers + 1)]
     grouped, window = rng.random() < 0.5, rng.randint(1, 80)
     parts = [
-        (rng.choice([1, 2, 4, 8, 16]), rng.choice([1, 3, 16])) for _ in range(rng.randint(1, 10))
+        (rng.choice([1, 2, 4, 8, 16]), rng.choice([1, 3, 16])) for _ in range(rng.randint(1, 7))
     ]
+    parts += parts[:-1] * rng.choice([0, 2])  # as a convolution repeats them
     fixed = {"layout": rng.choice(["packed", "opaque:x"]), "block_size": rng.choice(SIZES[:7])}
     fixed |= {
         "cp_size": rng.choice([1, 1, 2]),

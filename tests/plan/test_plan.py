@@ -1,13 +1,16 @@
 """The planner, with its plans carried out by the native copy, and no connection."""
 
 import gc
+import itertools
 import random
 import select
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from kvxfer import CacheGroup, CacheSpec, KVCache, Network, StatePart
+from kvxfer.bench.transfer.conversions import CASES
 from kvxfer.cache.memory import dense_placement
 from kvxfer.native import _core
 from kvxfer.plan.layout_map import LayoutMap
@@ -144,3 +147,11 @@ def test_between_equal_sizes_a_state_in_parts_moves_in_one_piece_from_one_rank()
     ranks = [CacheSpec(1, 1, 1, 9, "uint8", tp_size=4, tp_rank=n, groups=groups) for n in range(4)]
     planes = [[len(layer.planes) for layer in map_between(rank, ranks[2]).layers] for rank in ranks]
     assert planes == [[], [], [1], []]
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if "states" in name])
+def test_a_real_models_state_takes_one_launch_from_each_rank(case):
+    src, dst = CASES[case]
+    ranks = itertools.product(range(src.tp_size), range(dst.tp_size))
+    maps = [map_between(replace(src, tp_rank=a), replace(dst, tp_rank=b)) for a, b in ranks]
+    assert max(len(each.overlaps) for each in maps) == 1

@@ -69,15 +69,19 @@ def test_it_equals_the_store_of_mla(source, target):
 
 
 def test_it_equals_tritons_store_but_for_ties(source, target):
-    """Triton's division is approximate, to two units in the last place of a float32."""
+    """Triton always writes e4m3. Its division is good to two units in a float32's last place."""
     from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
-    values = every_number(source, 1)
-    known = torch.tensor(fp8.numbers(CacheSpec(1, 1, 1, 1, target).dtype), device="cuda")
-    for scale in SCALES:
+    values, count = every_number(source, 1), 0
+    known = torch.tensor(fp8.numbers("float8_e4m3fn"), device="cuda")
+    # Calibration divides the largest value that it has seen by the largest that fp8 has.
+    scales = [*SCALES, *(most / 32 / 448 for most in range(128, 256, 3))]
+    results = quantized(every_number(source, len(scales)), "fp8_e4m3", scales)
+    for scale, result in zip(scales, results.split(1, 2), strict=True):
         expected = stored(triton_reshape_and_cache_flash, values, target, scale)
-        differs = (quantized(values, target, scale) != expected).view(values.shape)
-        print(f"{source} into {target} by {scale}: {int(differs.sum())} of 65,536 differ")
+        differs = (result != expected).view(values.shape)
+        count += int(differs.sum())
         sizes = values[differs].double().abs() / torch.tensor(scale).item()
         distances = sizes[:, None] / ((known[:-1] + known[1:]) / 2) - 1
         assert (distances.abs().amin(1) < 2**-21).all()
+    print(f"{count} of {results.numel()} differ")

@@ -56,6 +56,14 @@ def mamba(folder):
     save(folder, config)
 
 
+def mamba2(folder):
+    """Nemotron-H."""
+    mixer = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2}
+    config = transformers.NemotronHConfig(**SMALL, hybrid_override_pattern="M*M-", **mixer)
+    config.mamba_n_groups = 2  # SGLang reads both names
+    save(folder, config)
+
+
 def indexer(folder):
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
     index = {"index_topk": 64, "index_head_dim": 128, "index_n_heads": 2}

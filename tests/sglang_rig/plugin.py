@@ -21,12 +21,15 @@ def register():
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from tests.sglang_rig import cpu_kernels
+    from tests.sglang_rig import cpu_context, cpu_kernels, cpu_mamba2
 
-    cpu_kernels.install()
+    for kernels in (cpu_kernels, cpu_context, cpu_mamba2):
+        kernels.install()
     for target, hook in {
         f"{ATTENTION}._run_sdpa_forward_extend": cpu_kernels.attend_in_window,
         f"{ATTENTION}._run_sdpa_forward_decode": cpu_kernels.attend_in_window,
+        f"{ATTENTION}.forward_extend": cpu_context.attend,
+        f"{ATTENTION}.forward_decode": cpu_context.attend,
         f"{LATENT}.run_mla_indexer": cpu_kernels.index,
         f"{SCHEDULER}.set_internal_state": obey,
         f"{SCHEDULER}.get_new_batch_prefill": stall_chunk,

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_parallel
 
-from kvxfer import CacheGroup, CacheSpec, KVCache
+from kvxfer import CacheGroup, CacheSpec, KVCache, StatePart
+from kvxfer.cache.versions import described_twice
 from kvxfer.integrations.common.digests import digest
 from kvxfer.integrations.sglang import pools
 from kvxfer.integrations.sglang.ranks import draft_runners, gather
@@ -28,7 +29,8 @@ class Layout:
         for state in self._states:
             if state not in _STATES or self._states.count(state) > 1:
                 raise unsupported(f"the cache of this model, which has a state of the kind {state}")
-        self.page_size: int = args.page_size
+        self.page_size: int = args.page_size * get_parallel().attn_dcp_size
+        """The tokens of a request that a page stands for, on all context-parallel ranks."""
         self.has_state = "mamba" in self._states
         self._window, scheduler = None, queue.scheduler
         if "swa" in self._states:
@@ -50,28 +52,39 @@ class Layout:
         self.attention_layers = {name.layer: numbers[name] for name in own}
         """By the model's own numbers."""
 
-        members: dict[tuple[str, CacheGroup, int], list[int]] = {}
+        members: dict[tuple[str, CacheGroup, tuple[StatePart, ...], int], list[int]] = {}
         for each in buffers:
-            members.setdefault((each.table, each.form, each.blocks), []).append(numbers[each.name])
-        groups, counts, self._tables = [], {}, {}
-        for index, ((table, form, count), layers) in enumerate(members.items()):
-            groups.append(replace(form, name=(name := f"{table}.{index}"), layers=layers))
-            counts[name], self._tables[name] = count, table
-        parallel = get_parallel()
-        # The groups state their own geometry.
-        spec = CacheSpec(
-            len(numbers),
-            1,
-            1,
-            1,
-            "uint8",
-            tp_size=parallel.attn_tp_size,
-            tp_rank=parallel.attn_tp_rank,
-            layers=self.layers,
-            groups=groups,
-        )
-        k, v = [each.k for each in buffers], [each.v for each in buffers]
-        self.cache = KVCache.from_addresses(spec, counts, k, v, owner=queue.token_to_kv_pool)
+            key = each.table, each.form, each.parts, each.blocks
+            members.setdefault(key, []).append(numbers[each.name])
+        groups, whole, counts, self._tables = [], [], {}, {}
+        for index, ((table, form, parts, count), layers) in enumerate(members.items()):
+            whole.append(group := replace(form, name=f"{table}.{index}", layers=layers))
+            if parts:
+                group = replace(group, state_parts=parts, num_kv_heads=None, head_dim=None)
+            groups.append(group)
+            counts[group.name], self._tables[group.name] = count, table
+
+        def wrap(groups: list[CacheGroup]) -> KVCache:
+            parallel = get_parallel()
+            # The groups state their own geometry.
+            spec = CacheSpec(
+                len(numbers),
+                1,
+                1,
+                1,
+                "uint8",
+                tp_size=parallel.attn_tp_size,
+                tp_rank=parallel.attn_tp_rank,
+                cp_size=parallel.attn_dcp_size,
+                layers=self.layers,
+                groups=groups,
+            )
+            k, v = [each.k for each in buffers], [each.v for each in buffers]
+            return KVCache.from_addresses(spec, counts, k, v, owner=queue.token_to_kv_pool)
+
+        self.cache = wrap(groups)
+        if groups != whole and self.cache.spec.cp_size == 1:
+            self.cache = described_twice(self.cache, wrap(whole))
 
     def early_tokens(self, num_tokens: int) -> int:
         """How many of a prompt's tokens may leave before SGLang's last `send`.
@@ -108,7 +121,8 @@ class Layout:
             config = draft_runners(scheduler)[0].model_config
             buffers += pools.token_buffers(pools.Source(draft, config, tp_size, True), None)
         if self.has_state:
-            buffers += pools.state_buffers(scheduler.req_to_token_pool.mamba_pool, tp_size)
+            model = scheduler.tp_worker.model_runner.model
+            buffers += pools.state_buffers(scheduler.req_to_token_pool.mamba_pool, model, tp_size)
         return buffers
 
 

@@ -7,6 +7,7 @@ this imports no more of kvxfer: prometheus_client must not load before SGLang ha
 import pkgutil
 import sys
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -18,6 +19,7 @@ SERIES = "1.0."
 LOADED_NS = time.time_ns()
 """Before this process has read any weights."""
 _UTILS = "sglang.srt.disaggregation.utils"
+_RESOLUTION_HOOK = "sglang.srt.arg_groups.resolution_hooks:register_resolution_hook"
 _PREFILL = "sglang.srt.disaggregation.prefill:PrefillBootstrapQueue"
 _DECODE = "sglang.srt.disaggregation.decode:DecodePreallocQueue"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
@@ -43,6 +45,8 @@ def register() -> None:
         # SGLang would only log an exception, and go on.
         if any(word.rpartition("=")[2] == NAME for word in _values_of_the_flag()):
             raise SystemExit(str(error)) from None
+    else:
+        pkgutil.resolve_name(_RESOLUTION_HOOK)("handle_pd_disaggregation")(_allow_dcp)
     pkgutil.resolve_name("sglang.srt.server_args:add_disagg_transfer_backend_choices")([NAME])
     pkgutil.resolve_name(f"{_UTILS}:TransferBackend")._missing_ = classmethod(_add_member)
 
@@ -52,6 +56,19 @@ def misfit(what: object) -> SetupError:
         f"kvxfer does not fit SGLang {version('sglang')}: {what}. Install SGLang {SERIES}x, or "
         "another release of kvxfer."
     )
+
+
+def _allow_dcp(server_args: Any, check: Callable[[Any], None]) -> None:
+    """This check lets only back ends that it knows serve a context-parallel decode."""
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    settings = resolving_view(server_args)
+    if settings.disaggregation_transfer_backend != NAME or (size := settings.dcp_size) == 1:
+        return check(server_args)
+    declare_resolution(server_args, NAME, dcp_size=1)
+    check(server_args)
+    declare_resolution(server_args, NAME, dcp_size=size)
 
 
 def _values_of_the_flag() -> list[str]:

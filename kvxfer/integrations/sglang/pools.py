@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kvxfer import CacheGroup
+from sglang.srt.runtime_context import get_parallel
+
+from kvxfer import CacheGroup, StatePart
 from kvxfer.integrations.sglang.refusals import unsupported
 
 # A state's table has one entry whatever the request's length.
@@ -41,6 +43,8 @@ class Buffer(NamedTuple):
     k: tuple[int, int]
     """An address, and the stride of the blocks."""
     v: tuple[int, int] | None = None
+    parts: tuple[StatePart, ...] = ()
+    """They take the place of the form's heads, but for a peer of protocol version 1."""
 
 
 class Source(NamedTuple):
@@ -69,21 +73,40 @@ def token_buffers(source: Source, window: int | None) -> Iterator[Buffer]:
         yield from _attention(source, pool, range(first, first + pool.layer_num))
 
 
-def state_buffers(pool: Any, tp_size: int) -> Iterator[Buffer]:
+def state_buffers(pool: Any, model: Any, tp_size: int) -> Iterator[Buffer]:
     """The recurrent states of a MambaPool, in pieces that ranks divide as they do heads."""
     pieces: dict[int, int] = {}
     for field, tensor, axis, layer in pool._iter_transfer_state_entries():  # noqa: SLF001
         if not tensor.is_contiguous():
             raise unsupported(f"a recurrent state with the strides {tensor.stride()}")
         address, stride = tensor.data_ptr(), tensor[0].nbytes
+        mixed = _mixer_parts(model, tensor, tp_size) if field == "conv" and axis == 0 else ()
         for parts, size in _state_pieces(pool, field, tensor, axis, tp_size):
             width = size // max(parts // tp_size, 1)
             form = replace(_FORM, state=True, layout="HND", block_size=_STATE_BLOCK)
             form = replace(form, num_kv_heads=parts, head_dim=width)
             pieces[layer] = pieces.get(layer, -1) + 1
             name = Name(False, layer, "state", pieces[layer])
-            yield Buffer(name, "mamba", form, str(tensor.dtype), len(tensor), (address, stride))
+            about = str(tensor.dtype), len(tensor), (address, stride)
+            yield Buffer(name, "mamba", form, *about, parts=mixed if size == stride else ())
             address += size
+
+
+def _mixer_parts(model: Any, tensor: Any, tp_size: int) -> tuple[StatePart, ...]:
+    """The parts of Mamba-2's convolution, in bytes. Only its layers know them, and not the pool."""
+    found = {
+        # A mixer's own count of groups includes their copies.
+        (mixer.num_heads, mixer.head_dim, mixer.norm.n_groups, mixer.ssm_state_size)
+        for mixer in model.modules()
+        if type(mixer).__name__ == "MambaMixer2"
+    }
+    if len(found) != 1:
+        return ()
+    ((heads, head_dim, groups, state_size),) = found
+    parts = (heads, head_dim), (groups, state_size), (groups, state_size)
+    if sum(max(count // tp_size, 1) * width for count, width in parts) != tensor.shape[1]:
+        return ()
+    return tuple(StatePart(count, width * tensor[0, 0].nbytes) for count, width in parts)
 
 
 def _state_pieces(
@@ -112,7 +135,7 @@ def _attention(
     places, count = list(zip(addresses, strides, strict=True)), len(layers)
     if len(places) != count * (2 if kind == "MHATokenToKVPool" else 1):
         raise unsupported(f"a {kind} with {len(places)} buffers for {count} layers")
-    form = replace(_FORM, block_size=page, window=window)
+    form = replace(_FORM, block_size=page, window=window, cp_size=_cp_size(pool))
     for index, layer in enumerate(layers):
         if not sizes[index]:
             continue
@@ -131,6 +154,17 @@ def _attention(
                 shape = replace(form, layout="opaque:index", head_dim=stride // page)
                 name = Name(source.draft, layer, "index")
                 yield Buffer(name, "dsa", shape, "index", size // stride, (address, stride))
+
+
+def _cp_size(pool: Any) -> int:
+    """Context-parallel ranks take a request's tokens in turn, and each keeps its own in order."""
+    parallel, kind = get_parallel(), type(pool).__name__
+    if (size := int(parallel.attn_dcp_size)) == 1:
+        return 1
+    in_turn = kind == "MLATokenToKVPool" and pool.rows_are_dcp_collapsed
+    if not in_turn or parallel.attn_dcp_rank != parallel.attn_tp_rank % size:
+        raise unsupported(f"--dcp-size with the cache of this model, a {kind}")
+    return size
 
 
 def _check_kind(pool: Any) -> str:

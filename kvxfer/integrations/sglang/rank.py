@@ -17,6 +17,7 @@ from kvxfer.errors import TransferError
 from kvxfer.integrations.common.metrics import Mirror, Reporter
 from kvxfer.integrations.common.renewals import Renewals
 from kvxfer.integrations.sglang import ranks
+from kvxfer.integrations.sglang.advice import with_advice
 from kvxfer.integrations.sglang.first_token import Rows
 from kvxfer.integrations.sglang.layout import Layout
 from kvxfer.integrations.sglang.model import Model
@@ -52,7 +53,9 @@ def transfer_ids(room: int) -> tuple[str, str]:
 def failure(room: int, error: TransferError | None) -> Exception:
     """What `failure_exception` raises."""
     elsewhere = error is None or error.message == ELSEWHERE
-    exception: Exception = KVTransferError(room, str(error or ELSEWHERE), elsewhere)
+    exception: Exception = KVTransferError(
+        room, with_advice(error) if error else ELSEWHERE, elsewhere
+    )
     return exception
 
 

@@ -17,7 +17,10 @@ def check(scheduler: Any, sending: bool) -> None:
     disagg, parallel = get_disagg(), get_parallel()
     balanced = sending and parallel.num_dp_ranks > 1
     options = {
-        "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
+        "--attn-cp-size or --enable-prefill-cp": parallel.attn_cp_size > 1,
+        "--dcp-size with speculative decoding": (
+            parallel.attn_dcp_size > 1 and scheduler.draft_worker is not None
+        ),
         "--enable-kv-cache-sharding": parallel.enable_kv_cache_sharding,
         "--enable-dsa-cache-layer-split": parallel.enable_dsa_cache_layer_split,
         "--enable-unified-memory": get_memory().enable_unified_memory,

@@ -44,6 +44,7 @@ def test_without_the_flag_nothing_is_hooked():
     [
         (["--disaggregation-enable-kv-checksum"], {}, "support --disaggregation-enable-kv-check"),
         (["--dp-size", 2, "--load-balance-method", "round_robin"], {}, "support a --load-balance"),
+        (["--tp-size", 2, "--dcp-size", 2], {}, "support --dcp-size with the cache"),
         ([], {"KVXFER_TIMEOUT": "soon"}, "KVXFER_TIMEOUT"),
         ([], {"KVXFER_LISTEN_HOST": "0.0.0.0"}, "secret"),
     ],

@@ -15,7 +15,8 @@ import griffe
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "api.md"
 WIDTH = 100
-READING_ORDER = ["CacheSpec", "CacheGroup", "KVCache", "Sender", "Receiver", "Transfer", "Offer"]
+READING_ORDER = ["CacheSpec", "CacheGroup", "StatePart", "StaticScales", "KVCache"]
+READING_ORDER += ["Sender", "Receiver", "Transfer", "Offer"]
 READING_ORDER += ["attach", "Client", "Network", "TransferError", "SetupError"]
 MADE_BY_KVXFER = {"Client", "KVCache", "Offer", "SetupError", "Transfer", "TransferError"}
 INTRODUCTION = """\

@@ -30,7 +30,7 @@ class Overlap(NamedTuple):
     """The receiver's (layer, head) pairs that it fills, as a coverage mask."""
     whole_blocks: bool
     """A window moves from the start of the receiver's block in which it begins."""
-    rhythm: shares.Rhythm
+    interleaving: shares.Interleaving
     pieces: tuple[Piece, ...]
 
     @property
@@ -112,7 +112,7 @@ class LayoutMap:
                 _mask(each.layers),
                 each.whole_blocks,
                 shares.turn(each.src, src, dst.tp_rank),
-                _core.Rhythm(*each.rhythm),
+                _core.Interleaving(*each.interleaving),
             )
             for each in self.overlaps
         ]
@@ -128,19 +128,19 @@ class LayoutMap:
             return
         # Only then do the rows before a window lie in a block that the sender still has.
         whole = self.by_content and a.block_size % b.block_size == 0 and a.context == b.context
-        rhythm = shares.rhythm(a.context, b.context)
+        interleaving = shares.interleaving(a.context, b.context)
         if a.state_parts:
             dst = self.dst.spec
             pieces = pieces_of(a, b, shares.given_heads(a, self.src.spec, dst.tp_size, dst.tp_rank))
             for first in range(0, len(pieces), _MOST_PLANES):
                 some = tuple(pieces[first : first + _MOST_PLANES])
                 filled = self._coverage(b, layers, sum(piece.heads for piece in some))
-                yield Overlap(a, b, heads, layers, filled, whole, rhythm, some)
+                yield Overlap(a, b, heads, layers, filled, whole, interleaving, some)
             return
         by_head = a.dtype != b.dtype and self._scales_vary(b, layers, heads)
         for run in [range(head, head + 1) for head in heads] if by_head else [heads]:
             filled = self._coverage(b, layers, bits(run.start - b.heads.start, len(run)))
-            yield Overlap(a, b, run, layers, filled, whole, rhythm, ())
+            yield Overlap(a, b, run, layers, filled, whole, interleaving, ())
 
     def _coverage(self, group: Group, layers: tuple[int, ...], heads: int) -> int:
         """A receiver counts by its own spec, whichever description a sender has got."""

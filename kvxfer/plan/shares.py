@@ -13,7 +13,7 @@ from kvxfer.native import _core
 from kvxfer.util.limits import MAX_TOKENS
 
 
-class Rhythm(NamedTuple):
+class Interleaving(NamedTuple):
     """How the tokens that two ranks have in common recur. `native/protocol/layout.h` explains."""
 
     step: int
@@ -34,13 +34,13 @@ def share_tokens(a: Context, b: Context) -> bool:
     return (distance + b.interleave - 1) % shifts < a.interleave + b.interleave - 1
 
 
-def rhythm(src: Context, dst: Context) -> Rhythm:
+def interleaving(src: Context, dst: Context) -> Interleaving:
     """Ranks that hold single tokens move them in strides, so that a segment still fills a block."""
     a, b = (side.size if side.interleave == 1 else 1 for side in (src, dst))
     step = math.lcm(a, b)
     period = math.lcm(src.size * src.interleave, dst.size * dst.interleave)
     senders = sum(share_tokens(src._replace(rank=rank), dst) for rank in range(src.size))
-    return Rhythm(step, step // a, step // b, min(period, MAX_TOKENS), senders)
+    return Interleaving(step, step // a, step // b, min(period, MAX_TOKENS), senders)
 
 
 def turn(group: Group, src: CacheSpec, dst_rank: int) -> _core.Turn:

@@ -205,7 +205,7 @@ class Builder:
             a, b = (_core.Strides(v.block, v.row, v.head, v.item) for v in (plane.src, plane.dst))
             head_outer = plane.dst.head > plane.dst.row
             sizes = plane.heads, plane.items, plane.item_bytes, head_outer
-            steps = overlap.rhythm.src_step, overlap.rhythm.dst_step
+            steps = overlap.interleaving.src_step, overlap.interleaving.dst_step
             source, target = (
                 _core.Number[group.dtype if overlap.narrows else "unchanged"]
                 for group in (overlap.src, overlap.dst)

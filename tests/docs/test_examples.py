@@ -10,7 +10,7 @@ from tests.docs.pages import code_blocks, read, section
 EXAMPLES = {
     "embedding.md": ["A first transfer", "With asyncio", "Fan-out"],
     "kernels.md": ["Kernels"],
-    "shapes.md": ["Kinds of cache"],
+    "shapes.md": ["Kinds of cache", "States in parts", "Quantizing on the way"],
 }
 
 

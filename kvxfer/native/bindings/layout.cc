@@ -6,7 +6,7 @@ namespace kvxfer {
 void bind_layout(nb::module_& m) {
   nb::class_<Context>(m, "Context")
       .def(nb::init<u32, u32, u32>(), "size"_a, "rank"_a, "interleave"_a);
-  nb::class_<Rhythm>(m, "Rhythm")
+  nb::class_<Interleaving>(m, "Interleaving")
       .def(nb::init<u32, u32, u32, u32, u32>(), "step"_a, "src_step"_a, "dst_step"_a, "period"_a,
            "senders"_a);
   nb::class_<Group>(m, "Group")
@@ -23,8 +23,8 @@ void bind_layout(nb::module_& m) {
                                   "names"_a);
   nb::class_<Turn>(m, "Turn").def(nb::init<u32, u32>(), "ranks"_a, "remainder"_a);
   nb::class_<Overlap>(m, "Overlap")
-      .def(nb::init<Group, Group, Mask, Mask, bool, Turn, Rhythm>(), "src"_a, "dst"_a, "coverage"_a,
-           "layers"_a, "whole_blocks"_a, "turn"_a, "rhythm"_a);
+      .def(nb::init<Group, Group, Mask, Mask, bool, Turn, Interleaving>(), "src"_a, "dst"_a,
+           "coverage"_a, "layers"_a, "whole_blocks"_a, "turn"_a, "interleaving"_a);
   nb::class_<Debt>(m, "Debt").def(nb::init<u32, Mask, Turn>(), "rank"_a, "layers"_a, "turn"_a);
   nb::class_<Layout>(m, "Layout")
       .def(nb::new_([](Pool src, Pool dst, std::vector<Overlap> overlaps, std::vector<u32> layers,

@@ -82,7 +82,7 @@ struct Turn {
 };
 
 // How the tokens that two ranks have in common recur, under context parallelism.
-struct Rhythm {
+struct Interleaving {
   u32 step, src_step,
       dst_step;  // from one of a segment's tokens to the next: in tokens, and in rows
   u32 period;    // any so many tokens have one in common
@@ -95,7 +95,7 @@ struct Overlap {
   Mask layers;
   bool whole_blocks;
   Turn turn;
-  Rhythm rhythm;
+  Interleaving interleaving;
 
   Tokens moved(u32 tokens, u32 skip) const { return dst.moved(tokens, skip, whole_blocks); }
   bool has_segments(Tokens tokens) const;

@@ -78,16 +78,16 @@ void walk_whole(const Overlap& overlap, Tokens tokens, u32 after, u32 upto, Visi
 template <typename Visit>
 void walk_interleaved(const Overlap& overlap, Tokens tokens, u32 after, u32 upto, Visit&& visit) {
   const Context &src = overlap.src.context, &dst = overlap.dst.context;
-  const Rhythm& rhythm = overlap.rhythm;
+  const Interleaving& interleaving = overlap.interleaving;
   const u32 a = rows_in_block(overlap.src), b = rows_in_block(overlap.dst);
   const auto steps_in = [](u32 length, u32 step) { return (length - 1) / step + 1; };
   // A segment starts with each of the sender's blocks. A period back, even the last is found.
-  const u64 resumed = src.token_in(src.held(after - std::min(after, rhythm.period)) / a * a);
+  const u64 resumed = src.token_in(src.held(after - std::min(after, interleaving.period)) / a * a);
   u64 token = next_shared(overlap, std::max<u64>(tokens.start, resumed), tokens.stop);
   while (token < tokens.stop) {
     Run run{{src.held(token), a}, {dst.held(token), b}, 0, 0};
-    const u32 most = std::min(steps_in(a - run.src.row, rhythm.src_step),
-                              steps_in(b - run.dst.row, rhythm.dst_step));
+    const u32 most = std::min(steps_in(a - run.src.row, interleaving.src_step),
+                              steps_in(b - run.dst.row, interleaving.dst_step));
     const u32 src_first = src.held(token), dst_first = dst.held(token);
     do {
       u32 length = tokens.stop - token;
@@ -95,12 +95,12 @@ void walk_interleaved(const Overlap& overlap, Tokens tokens, u32 after, u32 upto
         if (side->interleave > 1)
           length = std::min<u32>(length, side->interleave - token % side->interleave);
       }
-      const u32 rows = std::min(most - run.rows, steps_in(length, rhythm.step));
-      run.rows += rows, run.end = token + u64(rows - 1) * rhythm.step + 1;
+      const u32 rows = std::min(most - run.rows, steps_in(length, interleaving.step));
+      run.rows += rows, run.end = token + u64(rows - 1) * interleaving.step + 1;
       token = next_shared(overlap, run.end, tokens.stop);
     } while (token < tokens.stop && run.rows < most &&
-             src.held(token) == src_first + run.rows * rhythm.src_step &&
-             dst.held(token) == dst_first + run.rows * rhythm.dst_step);
+             src.held(token) == src_first + run.rows * interleaving.src_step &&
+             dst.held(token) == dst_first + run.rows * interleaving.dst_step);
     // Otherwise one rank could succeed while the others' part may still be cancelled.
     if (token >= tokens.stop) run.end = tokens.stop;
     if (run.end > upto) return;

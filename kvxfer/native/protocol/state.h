@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "protocol/records.h"
-#include "protocol/tally.h"
+#include "protocol/coverage.h"
 
 namespace kvxfer {
 
@@ -147,7 +147,7 @@ struct TransferState : std::enable_shared_from_this<TransferState> {
 
   // At a receiver.
   std::optional<Identity> identity;  // the request's, and before that the first offer's
-  Tally offered;
+  Coverage offered;
 
   bool over() const { return aborted || ended; }
   PeerTransfer* part_of(const PeerState& peer) const {

@@ -101,11 +101,9 @@ def _fields(config: Any, spec: Any, module: Any, parent: Any) -> dict[str, Any]:
     at_first = spec.max_tp_shards or _kv_heads_of_model(config, spec) or tp_size
     total = getattr(parent, "total_num_kv_heads", None)
     stated = type(total) is int and max(total // tp_size, 1) == spec.num_kv_heads
-    backend, dtype = module.get_attn_backend().get_name(), getattr(module, "kv_cache_dtype", None)
-    if dtype == "fp8_e5m2" and backend.startswith("TRITON_ATTN"):
-        dtype = "fp8_e4m3"  # which is what its kernels write and read, whatever was asked for
+    dtype = getattr(module, "kv_cache_dtype", None)
     return {
-        "backend": backend,
+        "backend": module.get_attn_backend().get_name(),
         "packing": _packing(spec),
         "shards": min(tp_size, spec.max_tp_shards or (total if stated else None) or at_first),
         "shards_at_first": min(tp_size, at_first),

@@ -36,7 +36,6 @@ def engine(tmp_path_factory):
         "eagle": made_up(deep, "kv_both", "--speculative-config", json.dumps(eagle)),
         "one layer, bf16": made_up(shallow, "kv_producer"),
         "one layer, fp8": made_up(shallow, "kv_consumer", *FP8, quantize=True, transport="tcp"),
-        "one layer, e5m2": made_up(shallow, "kv_consumer", *FP8[:-1], "fp8_e5m2", quantize=True),
         "one layer, not asked": made_up(shallow, "kv_consumer", *FP8, "--enforce-eager"),
     }
     with only_loopback(), ExitStack() as stack:
@@ -61,10 +60,9 @@ def moved(prefill, decode, body, route=in_turn):
 
 
 @pytest.mark.parametrize("route", [in_turn, together])
-@pytest.mark.parametrize("dtype", ["fp8", "e5m2"])
-def test_an_fp8_decode_continues_exactly_as_from_a_cache_of_its_own(engine, dtype, route):
+def test_an_fp8_decode_continues_exactly_as_from_a_cache_of_its_own(engine, route):
     """A first layer's K and V do not depend on the cache, so both engines compute the same."""
-    prefill, decode = engine("one layer, bf16"), engine(f"one layer, {dtype}")
+    prefill, decode = engine("one layer, bf16"), engine("one layer, fp8")
     for blocks in (1, 9, 50):
         logprobs = moved(prefill, decode, body := request(blocks * BLOCK + 1), route)
         ask(decode, own := uncached(body))

@@ -14,8 +14,8 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM beside the tests"),
     pytest.mark.parametrize("source", ["bfloat16", "float16"]),
-    pytest.mark.parametrize("target", ["fp8_e4m3", "fp8_e5m2"]),
 ]
+either_fp8 = pytest.mark.parametrize("target", ["fp8_e4m3", "fp8_e5m2"])
 TOKENS, BLOCK = 512, 16
 SCALES = [1.0, 0.03, 0.0371, 7.25 / 448, 317.0]
 
@@ -49,6 +49,7 @@ def stored(kernel, values, target, scales):
     return k
 
 
+@either_fp8
 def test_it_equals_the_store_of_flash_attention_and_flashinfer(source, target):
     from vllm._custom_ops import reshape_and_cache_flash
 
@@ -58,6 +59,7 @@ def test_it_equals_the_store_of_flash_attention_and_flashinfer(source, target):
         assert quantized(values, target, scales).equal(expected)
 
 
+@either_fp8
 def test_it_equals_the_store_of_mla(source, target):
     from vllm._custom_ops import concat_and_cache_mla
 
@@ -68,8 +70,8 @@ def test_it_equals_the_store_of_mla(source, target):
     assert quantized(values, target, 0.03, mla=True).equal(expected)
 
 
-def test_it_equals_tritons_store_but_for_ties(source, target):
-    """Triton always writes e4m3. Its division is good to two units in a float32's last place."""
+def test_it_equals_tritons_store_but_for_ties(source):
+    """Triton has only e4m3. Its division is good to two units in a float32's last place."""
     from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
     values, count = every_number(source, 1), 0
@@ -78,7 +80,7 @@ def test_it_equals_tritons_store_but_for_ties(source, target):
     scales = [*SCALES, *(most / 32 / 448 for most in range(128, 256, 3))]
     results = quantized(every_number(source, len(scales)), "fp8_e4m3", scales)
     for scale, result in zip(scales, results.split(1, 2), strict=True):
-        expected = stored(triton_reshape_and_cache_flash, values, target, scale)
+        expected = stored(triton_reshape_and_cache_flash, values, "fp8_e4m3", scale)
         differs = (result != expected).view(values.shape)
         count += int(differs.sum())
         sizes = values[differs].double().abs() / torch.tensor(scale).item()

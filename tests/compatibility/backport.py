@@ -43,6 +43,7 @@ class CommandSettings(OutputSettings, EndpointSettings):
     pass
 """,
     "bench/ttft/mooncake_router.py": Path(__file__).with_name("mooncake_router.py").read_text(),
+    "bench/transfer/conversions.py": "Conversions = None  # these shapes are newer\n",
     "bench/transfer/remote.py": """
 def RemoteWorker(*_):
     raise ValueError("a backported benchmark runs on one host")

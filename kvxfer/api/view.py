@@ -137,8 +137,8 @@ class Sends(View[E]):
         id: names the transfer at both sides. A retry takes a new one; reuse is a ValueError.
         to: the receiver's address, or one for each rank of each decode instance. Without it, the
             sender must listen, and receivers ask for the cache by `expect(source=...)`.
-        blocks: required. `blocks[i]` holds the tokens from `i * block_size` on. A spec with
-            several groups takes a dict with such a table for each.
+        blocks: required. `blocks[i]` holds this rank's tokens from its `i * block_size`th on. A
+            spec with several groups takes a dict with such a table for each.
         num_tokens: required. It must equal the receiver's.
         timeout: the seconds after which the transfer fails as `expired`, unless it is renewed.
         tag: text, bytes or an integer that must equal the receiver's, such as the prompt's hash.
@@ -188,8 +188,9 @@ class Receives(View[E]):
         transfer is left. Pass every argument after `num_tokens` by name.
 
         id: the sender's id. A retry takes a new one; reuse is a ValueError.
-        blocks: `blocks[i]` takes the tokens from `i * block_size` on. A spec with several groups
-            takes a dict with such a table for each. No other transfer may be receiving into them.
+        blocks: `blocks[i]` takes this rank's tokens from its `i * block_size`th on. A spec with
+            several groups takes a dict with such a table for each. No other transfer may be
+            receiving into them.
         num_tokens: the request's whole length. It must equal the sender's.
         skip_tokens: how many of the first tokens are here already. They are neither sent nor
             written. If that is all of them, the transfer still waits for `send` and its payload.

@@ -14,6 +14,7 @@ _DTYPE_ALIASES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2
 PARTS = ("k", "v", "k_scale", "v_scale")
 MAX_LAYERS = 4096
 MAX_HEADS = 1024
+_MOST_DRAFT_LAYERS = 256  # as a peer's spec may have these beyond our own layers
 _MOST_STATE_PARTS, _MOST_STATE_HEADS = 64, 8 * MAX_HEADS
 
 
@@ -208,7 +209,8 @@ class CacheSpec:
     draft_layers: int = 0
     """How many of the last of `num_layers` belong to a draft model, for speculative decoding.
 
-    If only one side has any, they are passed over.
+    There may be 256. If only one side has any, they are passed over, but each rank of a receiver
+    must then hold some other layer.
     """
     static_scales: Sequence[StaticScales] | None = None
     """The scales of each of the model's layers, of which only those in fp8 count. None means 1.
@@ -216,10 +218,11 @@ class CacheSpec:
     Two fp8 caches must have the same scales.
     """
     quantize: bool = False
-    """Whether a receiver's fp8 layers accept `bfloat16` and `float16`, in `NHD` or `HND`.
+    """Whether a receiver's fp8 layers accept `bfloat16` and `float16`.
 
-    Each value is divided by its static scale in float32, and rounded to the nearest fp8 number,
-    or at a tie to the even one. What is too large becomes the largest finite number.
+    Those layers need the layout `NHD` or `HND`, and no `scales`. Each value is divided by its
+    static scale in float32, and rounded to the nearest fp8 number, or at a tie to the even one.
+    What is too large becomes the largest finite number.
     """
 
     def __post_init__(self) -> None:
@@ -229,8 +232,8 @@ class CacheSpec:
         _check_fields(self)
         settle("tp_rank", checks.integer("tp_rank", self.tp_rank, 0, self.tp_size - 1))
         settle("groups", _instances("groups", self.groups, CacheGroup))
-        drafts = checks.integer("draft_layers", self.draft_layers, 0, self.num_layers - 1)
-        settle("draft_layers", drafts)
+        most = min(self.num_layers - 1, _MOST_DRAFT_LAYERS)
+        settle("draft_layers", checks.integer("draft_layers", self.draft_layers, 0, most))
         if self.layers is not None:
             settle("layers", _layer_list(self.layers, self.num_layers))
         if len({group.name for group in self.groups}) < len(self.groups):

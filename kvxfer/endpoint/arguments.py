@@ -55,10 +55,12 @@ def expect_request(
     tag, addresses = check_tag(tag), read_addresses("source", source)
     priority = checks.integer("priority", priority, MIN_PRIORITY, MAX_PRIORITY)
     for group in pool.spec.held_groups if 0 < skip < num_tokens else ():
-        if group.opaque and not group.state and group.context.held(skip) % group.block_size:
+        held = group.context.held(skip)
+        if group.opaque and not group.state and held % group.block_size:
+            own = f", of which this rank holds {held}" if held != skip else ""
             raise ValueError(
                 f"skip_tokens must be whole blocks of {group.block_size} in the layout "
-                f"{group.layout!r}, not {skip}"
+                f"{group.layout!r}, not {skip}{own}"
             )
     tables = read_tables(pool, blocks, num_tokens, skip, num_tokens)
     return ExpectRequest(id, tables, num_tokens, skip, timeout, tag, addresses, priority)

@@ -88,7 +88,7 @@ class Transfer:
         """`rdma`, `cuda-ipc`, `shm` or `tcp`. It may be empty if nothing moved."""
         self.spans: Sequence[tuple[int, float, float]] = ()
         """With `trace=True`: `(layer, start, end)` of each layer that this endpoint's own threads
-        moved, by `time.monotonic`."""
+        moved, by `time.monotonic`. A layer that moves in parts has one for each."""
         self._owner, self._completion, self._slot = owner, completion, slot
         self._awaited_by: dict[object, Hook] | None = None  # the calls of `asyncio.wait`
 

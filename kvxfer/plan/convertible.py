@@ -19,6 +19,8 @@ def check_convertible(src: CacheSpec, dst: CacheSpec, by_content: bool = False) 
             _compare("draft_layers", src.draft_layers, dst.draft_layers)
     else:
         _compare("num_layers", src.num_layers, dst.num_layers)
+    if min(dst.held_layers) >= src.num_layers:  # it would wait for an offer that nobody makes
+        _compare("draft_layers", 0, dst.draft_layers, ", which holds no other layers")
     for (a, b), layers in group_pairs(src, dst).items():
         where = f" of layer {layers[0]}" if a.name or b.name else ""
         _check_groups(a, b, where, dst.quantize)
@@ -46,8 +48,11 @@ def _check_groups(a: Group, b: Group, where: str, quantize: bool) -> None:
     else:
         for field in _MUST_MATCH:
             _compare(field + where, getattr(a, field), getattr(b, field))
-    if not (a.dtype in _WIDE and b.dtype in FP8 and not (a.opaque or b.opaque or a.scales)):
+    if not (a.dtype in _WIDE and b.dtype in FP8):
         _compare(f"dtype{where}", a.dtype, b.dtype)
+    elif a.opaque or b.opaque or a.scales:
+        hint = ", and nothing converts with `scales` or an opaque layout"
+        _compare(f"dtype{where}", a.dtype, b.dtype, hint)
     elif not quantize:
         _compare(f"dtype{where}", a.dtype, b.dtype, ", which converts only with `quantize`")
     if (a.opaque or b.opaque) and not a.state:

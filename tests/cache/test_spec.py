@@ -47,6 +47,10 @@ def test_tensors_have_the_documented_shapes_and_the_spec_survives_a_message(made
         (lambda: spec({"state": True, "state_parts": PARTS[:1] * 65}), "may have 64 parts"),
         (lambda: spec({"state": True, "state_parts": PARTS[::-1]}, tp_size=3), "cannot split a"),
         (lambda: spec({"state": True, "state_parts": PARTS * 2}), "starts at 20, but the last"),
+        (
+            lambda: CacheSpec(4096, 1, 1, 1, "fp8", draft_layers=257),
+            "draft_layers must be .* to 256",
+        ),
         (lambda: spec(draft_layers=1), "draft_layers must be an integer from 0 to 0"),
         (lambda: spec(static_scales=[]), "static_scales has 0 layers, not 1"),
         (lambda: spec(static_scales=[StaticScales([1, 2])]), "has 2 heads, not 4"),

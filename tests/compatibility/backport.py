@@ -43,7 +43,9 @@ class CommandSettings(OutputSettings, EndpointSettings):
     pass
 """,
     "bench/ttft/mooncake_router.py": Path(__file__).with_name("mooncake_router.py").read_text(),
-    "bench/transfer/conversions.py": "Conversions = None  # these shapes are newer\n",
+    # These two are for shapes that it lacks.
+    "bench/transfer/conversions.py": "Conversions = None\n",
+    "bench/transfer/ranks.py": "Rank = None\n",
     "bench/transfer/remote.py": """
 def RemoteWorker(*_):
     raise ValueError("a backported benchmark runs on one host")

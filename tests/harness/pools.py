@@ -27,12 +27,17 @@ def values(seed, layer, part, heads, rows, width):
     return (mixed >> 8).astype(np.uint8) & 0x7F
 
 
-def wanted_rows(group, table, num_tokens, skip=0, upto=None):
-    """Return each row's name in the model, its block in the tensor, and its place in that."""
+def wanted_rows(group, table, num_tokens, skip=0, upto=None, whole=False):
+    """Return each row's name in the model, its block in the tensor, and its place in that.
+
+    With `whole`, a window has all the rows of its first block.
+    """
     size, upto = group.block_size, num_tokens if upto is None else upto
     ranks, rank, interleave = group.context
     held = np.flatnonzero(np.arange(upto) // interleave % ranks == rank)
     first = num_tokens - (1 if group.state else group.window or num_tokens)
+    if whole and group.window and len(inside := np.flatnonzero(held >= first)):
+        first = held[inside[0] // size * size]
     rows = np.flatnonzero(held >= max(skip, first))
     if not group.opaque:
         block, row = np.divmod(table[rows // size] * size + rows % size, size // group.split)
@@ -54,7 +59,9 @@ def state_in_parts(spec, layer, seed):
     return places, data
 
 
-def request_bytes(host, blocks, num_tokens, seed=0, skip=0, upto=None, layers=None, sent_as=None):
+def request_bytes(
+    host, blocks, num_tokens, seed=0, skip=0, upto=None, layers=None, sent_as=None, whole=False
+):
     """Yield each tensor's bytes, the index of a request's in them, and what those must be.
 
     `sent_as` is the sender's dtype, which counts for fp8 layers.
@@ -63,7 +70,7 @@ def request_bytes(host, blocks, num_tokens, seed=0, skip=0, upto=None, layers=No
     for layer in spec.held_layers if layers is None else layers:
         group = spec.group_of[layer]
         table = np.asarray(blocks[group.name] if isinstance(blocks, dict) else blocks, np.int64)
-        names, *place = wanted_rows(group, table, num_tokens, skip, upto)
+        names, *place = wanted_rows(group, table, num_tokens, skip, upto, whole)
         for part in group.parts:
             array = host.array(layer, part)
             width = array.shape[-1]

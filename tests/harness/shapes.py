@@ -90,6 +90,8 @@ def draw_case(seed, most_ranks=8):
             "state": state | {"head_dim": 40},
             "parts": state | {"state_parts": place_parts(rng, parts, tp)},
         }
+        if not opaque:
+            extras["window"]["split"] = math.gcd(extras["window"]["block_size"], rng.choice([1, 4]))
         groups = [
             CacheGroup(kind, [n for n in range(count) if kinds[n] == kind], **extras[kind])
             for kind in sorted(set(kinds[:count]))

@@ -69,26 +69,39 @@ def carry_out(progress, layout, overlaps, case, source, target):
     return job.nbytes
 
 
+def fills_windows(src, dst):
+    """Whether endpoints that compare contents move a window from the start of its first block."""
+    a, b = (next((g for g in spec.groups if g.window), None) for spec in (src, dst))
+    if not (a and b):
+        return False
+    sizes = [g.block_size or spec.block_size for g, spec in ((a, src), (b, dst))]
+    ranks = [g.cp_size or spec.cp_size for g, spec in ((a, src), (b, dst))]
+    runs = ranks == [1, 1] or src.cp_interleave == dst.cp_interleave
+    return sizes[0] % sizes[1] == 0 and ranks[0] == ranks[1] and runs
+
+
 @pytest.mark.parametrize("batch", range(8))
 def test_every_wanted_byte_arrives_once_and_no_other_changes(progress, batch):
     for seed in range(batch * CASES_IN_A_BATCH, (batch + 1) * CASES_IN_A_BATCH):
-        case, rng = draw_case(seed), random.Random(seed)
+        case, rng, by_content = draw_case(seed), random.Random(seed), seed % 2 == 0
+        whole = by_content and fills_windows(case.prefill[0].spec, case.decode[0].spec)
         sources, targets = (
             [(wrap_somehow(rng, rank.spec, rank.num_blocks).memory, rank) for rank in side]
             for side in (case.prefill, case.decode)
         )
         for memory, rank in sources:
-            pools.fill(memory, rank.blocks, case.num_tokens, seed)
+            pools.fill(memory, rank.blocks, case.num_tokens, seed, 0, None, None, None, whole)
         for target in targets:
             memory, rank = target
             pools.poison(memory)
             moved = 0
             for source in sources:
-                layout = LayoutMap(source[0].placement, memory.placement)
+                layout = LayoutMap(source[0].placement, memory.placement, by_content=by_content)
                 overlaps = layout.native.assigned(f"request-{seed}")
                 moved += carry_out(progress, layout, overlaps, case, source, target)
-            assert pools.holds_only(memory, case.arrival(rank, seed)), f"seed {seed}"
-            wanted = pools.request_bytes(memory, *case.arrival(rank, seed))
+            arrival = *case.arrival(rank, seed), whole
+            assert pools.holds_only(memory, arrival), f"seed {seed}"
+            wanted = pools.request_bytes(memory, *arrival)
             assert moved == sum(data.size for _, _, data in wanted), f"seed {seed}"
 
 
@@ -96,6 +109,20 @@ def map_between(src, dst, num_blocks=8):
     return LayoutMap(
         dense_placement(src, num_blocks, False), dense_placement(dst, num_blocks, False)
     )
+
+
+@pytest.mark.parametrize(
+    ("group", "context", "upto"),
+    [({"split": 2}, {}, 16), ({}, {"tp_size": 2, "cp_size": 2, "cp_interleave": 16}, 30)],
+)
+def test_the_rows_before_a_window_do_not_move_from_a_block_that_need_not_be_named(
+    group, context, upto
+):
+    """No entry of such a table is checked."""
+    groups = [CacheGroup("w", [0], window=8, **group)]
+    pool = dense_placement(CacheSpec(1, 1, 8, 32, "uint8", groups=groups, **context), 8, False)
+    tables = read_tables(pool, [], 30, 0, upto)
+    assert not LayoutMap(pool, pool, by_content=True).native.plan(0, tables, tables, 30, 0, 0, upto)
 
 
 def test_replicas_take_turns():

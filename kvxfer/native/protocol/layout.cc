@@ -61,8 +61,10 @@ Tokens Group::moved(u32 tokens, u32 skip, bool whole) const {
   const auto block_start = [&](u32 at) -> u32 {
     return std::min<u64>(at, context.token_in(context.held(at) / block_size * block_size));
   };
-  const u32 first = std::max(skip, whole ? block_start(start) : start);
-  return {opaque ? block_start(first) : first, tokens};
+  const u64 in_window = context.token_in(context.held(start));  // the first that this rank holds
+  const bool filled = whole && in_window < tokens;
+  const u32 first = std::max(skip, filled ? block_start(start) : start);
+  return {opaque ? block_start(first) : first, tokens, first < start ? u32(in_window) + 1 : 0};
 }
 
 void Pool::check(const Tables& tables, u32 tokens, u32 skip, u32 upto) const {

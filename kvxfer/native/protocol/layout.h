@@ -35,6 +35,7 @@ const std::vector<u32>* find_table(const Tables& tables, const std::string& name
 
 struct Tokens {
   u32 start, stop;
+  u32 due = 0;  // none moves before so many are computed, as a table need not name their block yet
   bool empty() const { return start >= stop; }
 };
 

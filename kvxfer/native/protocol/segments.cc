@@ -130,7 +130,8 @@ u32 Overlap::count_segments(Tokens tokens) const {
 
 std::vector<Segment> Overlap::plan(Tokens tokens, const Tables* src_tables,
                                    const Tables* dst_tables, u32 after, u32 upto) const {
-  if (tokens.empty() || after >= tokens.stop) return {};
+  if (tokens.empty() || after >= tokens.stop || upto < tokens.due) return {};
+  if (after < tokens.due) after = 0;
   const Blocks from(src_tables, src), to(dst_tables, dst);
   const bool opaque = src.opaque;
   std::vector<Segment> segments;
@@ -139,7 +140,7 @@ std::vector<Segment> Overlap::plan(Tokens tokens, const Tables* src_tables,
     const u32 rows = opaque ? 1 : run.rows;
     segments.push_back({from.block(run.src.index), opaque ? 0 : from.row(run.src.row),
                         to.block(run.dst.index), opaque ? 0 : to.row(run.dst.row), rows, position,
-                        run.end});
+                        std::max(run.end, tokens.due)});
     position += rows;
   };
   if (interleaved(*this)) {

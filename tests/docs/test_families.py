@@ -77,7 +77,8 @@ def converts(layers, changes):
 def test_a_familys_row(family):
     (row,) = (row for row in TABLE if row[0].startswith(family))
     found = ["yes" if converts(FAMILIES[family], CHANGES[name]) else "no" for name in HEADER[2:]]
-    assert row[2:] == found and converts(FAMILIES[family], [{}])
+    said = ["yes" if cell == "not in vLLM" else cell for cell in row[2:]]  # kvxfer could
+    assert said == found and converts(FAMILIES[family], [{}])
 
 
 def test_no_row_or_column_is_left_out():

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvxfer.control.acceptor import RestingServer
 from kvxfer.control.address import family_of, format_address
@@ -23,6 +23,12 @@ log = logging.getLogger(__name__)
 MAX_BODY = 1 << 20
 MAX_CLIENTS = 128
 TIMEOUT = 5.0
+
+
+class Engine(NamedTuple):
+    workers: list[str]
+    held_back: int = 1
+    """How many of a prompt's last tokens a vLLM prefill leaves to decode."""
 
 
 def engine_id(dp_rank: int) -> str:
@@ -53,8 +59,8 @@ class Bootstrap(socketserver.ThreadingMixIn, RestingServer):
             ) from error
         threading.Thread(target=self.serve_forever, name="kvxfer-bootstrap", daemon=True).start()
 
-    def add(self, dp_rank: int, workers: Sequence[str]) -> None:
-        entry = {"engine_id": engine_id(dp_rank), "workers": list(workers)}
+    def add(self, dp_rank: int, workers: Sequence[str], held_back: int = 1) -> None:
+        entry = {"engine_id": engine_id(dp_rank), "workers": list(workers), "held_back": held_back}
         self.engines[str(dp_rank)] = entry
 
     def close(self) -> None:
@@ -117,9 +123,10 @@ def register(
     workers: Sequence[str],
     timeout: float = 600,
     secrets: Sequence[Key] = (),
+    held_back: int = 1,
 ) -> None:
     """Add a data-parallel rank to rank 0's server, which may still be starting."""
-    body = json.dumps([dp_rank, list(workers)]).encode()
+    body = json.dumps([dp_rank, list(workers), held_back]).encode()
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -135,19 +142,25 @@ def register(
         time.sleep(0.2)
 
 
-def query(host: str, port: int) -> dict[str, list[str]]:
-    """Return the workers of each engine id. Raises OSError or ValueError."""
+def query(host: str, port: int) -> dict[str, Engine]:
+    """Return each engine by its id. Raises OSError or ValueError."""
     answer = _request(host, port, "GET", "/query", None, {})
     try:
-        engines = {entry["engine_id"]: entry["workers"] for entry in json.loads(answer).values()}
-        if all(
-            isinstance(workers, list) and workers and all(isinstance(w, str) for w in workers)
-            for workers in engines.values()
-        ):
+        engines = {
+            entry["engine_id"]: Engine(entry["workers"], entry.get("held_back", 1))
+            for entry in json.loads(answer).values()
+        }
+        if all(map(_is_valid, engines.values())):
             return engines
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         pass
     raise ValueError("it is not kvxfer's bootstrap server")
+
+
+def _is_valid(engine: Engine) -> bool:
+    workers, held_back = engine
+    listed = type(workers) is list and set(map(type, workers)) == {str}
+    return listed and type(held_back) is int and held_back > 0
 
 
 def _request(

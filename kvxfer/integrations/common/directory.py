@@ -8,12 +8,13 @@ from concurrent.futures import Future
 from kvxfer.control.address import format_address, parse_address
 from kvxfer.errors import printable
 from kvxfer.integrations.common import bootstrap
+from kvxfer.integrations.common.bootstrap import Engine
 from kvxfer.integrations.common.settings import EngineSettings
 
 FRESH = 1.0
 """Seconds for which an answer serves. No engine restarts, on other ports, in less."""
 MAX_QUERIES = 256
-Engines = dict[str, list[str]]
+Engines = dict[str, Engine]
 
 
 class Directory:
@@ -29,12 +30,12 @@ class Directory:
         self._settings, self._connected = settings, connected
         self._queries: dict[tuple[str, int], tuple[float, Future[Engines]]] = {}
 
-    def find(self, host: str, port: int, engine: str | int) -> Future[list[str]]:
-        """Return the addresses of an engine's workers, or a ValueError that says why not.
+    def find(self, host: str, port: int, engine: str | int) -> Future[Engine]:
+        """Return an engine with its workers' addresses, or a ValueError that says why not.
 
         A number, modulo the count of data-parallel ranks, stands for the engine of that rank.
         """
-        found: Future[list[str]] = Future()
+        found: Future[Engine] = Future()
 
         def fail(error: Exception) -> None:
             where = format_address(host, port)
@@ -42,7 +43,7 @@ class Directory:
 
         def settle(query: Future[Engines]) -> None:
             try:
-                found.set_result(self._workers(query.result(), engine))
+                found.set_result(self._engine(query.result(), engine))
             except (OSError, ValueError) as error:
                 fail(error)
 
@@ -72,16 +73,16 @@ class Directory:
     def _is_fresh(self, asked: float, query: Future[Engines], now: float) -> bool:
         if not query.done() or query.exception():
             return not query.done()
-        workers = (each[0] for each in query.result().values())
+        workers = (each.workers[0] for each in query.result().values())
         return now - asked < FRESH or any(map(self._connected, workers))
 
-    def _workers(self, engines: Engines, engine: str | int) -> list[str]:
+    def _engine(self, engines: Engines, engine: str | int) -> Engine:
         if isinstance(engine, int):
             ranks = sum(bootstrap.engine_id(rank) in engines for rank in range(len(engines)))
             engine = bootstrap.engine_id(engine % max(ranks, 1))
         if engine not in engines:
             raise ValueError(f"it has no engine {engine}")
-        for worker in engines[engine]:
+        for worker in engines[engine].workers:
             self._check(parse_address(worker)[0])
         return engines[engine]
 

@@ -12,6 +12,7 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 from kvxfer import Transfer, TransferError
 from kvxfer.endpoint.arguments import expect_request
 from kvxfer.integrations.common import bootstrap
+from kvxfer.integrations.common.bootstrap import Engine
 from kvxfer.integrations.sglang.decode import DecodeRank
 from kvxfer.integrations.sglang.layout import Pages
 from kvxfer.integrations.sglang.rank import ABORTED, ELSEWHERE, TAG, failure, transfer_ids
@@ -45,7 +46,7 @@ class Receiver:
         self.prefill = req.bootstrap_host, req.bootstrap_port
         engine = room if named is None else bootstrap.engine_id(named)
         self._find = partial(rank.directory.find, *self.prefill, engine)
-        self._workers = self._workers_now = self._find()
+        self._listed = self._listed_now = self._find()
         tokens = req.origin_input_ids + req.output_ids[:-1]
         self._num_tokens, self._priority = len(tokens), rank.priority(req)
         self._contents = rank.describe(req, tokens)
@@ -68,7 +69,7 @@ class Receiver:
             if skip == count and rank.layout.has_state:
                 raise ValueError("a state cannot be moved to a request that is cached whole")
             blocks = rank.layout.blocks(count, kv_indices, state_indices or ())
-            rest = rank.settings.timeout, TAG, self._workers.result(), self._priority
+            rest = rank.settings.timeout, TAG, self._listed.result().workers, self._priority
             self._request = expect_request(rank.endpoint.pool, "-", blocks, count, skip, *rest)
             self._expect(self._ids[0])
         except ValueError as error:
@@ -78,13 +79,13 @@ class Receiver:
         self._rank.renew()
         if self._transfer and self._transfer.done and not (self._error or self._arrived):
             self._settle(self._transfer)
-        elif self._workers.done() and (error := self._workers.exception()):
+        elif self._listed.done() and (error := self._listed.exception()):
             self.fail(TransferError("peer_lost", str(error)))
         if self._error:
             return int(KVPoll.Failed if self._is_safe else KVPoll.Transferring)
         if self._transfer:
             return int(KVPoll.Success if self._arrived else KVPoll.Transferring)
-        return int(KVPoll.WaitingForInput if self._workers.done() else KVPoll.Bootstrapping)
+        return int(KVPoll.WaitingForInput if self._listed.done() else KVPoll.Bootstrapping)
 
     def abort(self) -> None:
         self.fail(TransferError("rejected", ABORTED))
@@ -109,7 +110,7 @@ class Receiver:
         """The request is getting its pages, so prefill may begin."""
         if req is self._req and not (self._error or self._transfer):
             timeout = self._rank.settings.timeout
-            self._rank.endpoint.claim(self._ids[0], self._workers.result(), timeout)
+            self._rank.endpoint.claim(self._ids[0], self._listed.result().workers, timeout)
 
     def fence(self) -> bool:
         """Some rank has failed. Return whether nothing can write this one's pages any more."""
@@ -124,13 +125,13 @@ class Receiver:
 
     def renew(self) -> None:
         """While the request waits for pages, tell prefill to wait too, and learn if it will not."""
-        if self._error or self._arrived or not self._workers.done() or self._workers.exception():
+        if self._error or self._arrived or not self._listed.done() or self._listed.exception():
             return
         self._check_prefill()
         if self._error or self._transfer:
             return
         endpoint, self._claimed = self._rank.endpoint, True
-        endpoint.claim(self._ids[1], self._workers.result(), self._rank.settings.timeout)
+        endpoint.claim(self._ids[1], self._listed.result().workers, self._rank.settings.timeout)
         if error := endpoint.failure(self._ids[1]):
             self.fail(error)
 
@@ -151,14 +152,14 @@ class Receiver:
 
         The directory asks nobody while there is a connection.
         """
-        if not (found := self._workers_now).done():
+        if not (found := self._listed_now).done():
             return
         if error := found.exception():
             self.fail(TransferError("peer_lost", str(error)))
-        elif found.result() != self._workers.result():
+        elif found.result() != self._listed.result():
             self.fail(TransferError("peer_lost", "prefill has restarted"))
         else:
-            self._workers_now = self._find()
+            self._listed_now = self._find()
 
     def _expect(self, id: str) -> None:
         assert self._request is not None
@@ -189,8 +190,8 @@ class Receiver:
             return
         endpoint = self._rank.endpoint
 
-        def tell(workers: Future[list[str]]) -> None:
+        def tell(listed: Future[Engine]) -> None:
             for id in self._ids[self._arrived :]:
-                endpoint.reject(id, why, () if workers.exception() else workers.result())
+                endpoint.reject(id, why, () if listed.exception() else listed.result().workers)
 
-        self._workers.add_done_callback(tell)
+        self._listed.add_done_callback(tell)

@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_parallel
 from kvxfer import TransferError
 from kvxfer.control.address import parse_address
 from kvxfer.errors import printable
+from kvxfer.integrations.common.bootstrap import Engine
 from kvxfer.integrations.sglang.decode import DecodeRank
 from kvxfer.integrations.sglang.prefill import HTTP
 from kvxfer.integrations.sglang.receiver import Receiver
@@ -25,9 +26,9 @@ def ask_prefill(rank: DecodeRank, receiver: Receiver, body: dict[str, Any]) -> N
         threading.Thread(target=_post, args=args, name="kvxfer-recompute", daemon=True).start()
 
 
-def _post(server: Future[list[str]], receiver: Receiver, body: Any, timeout: float) -> None:
+def _post(server: Future[Engine], receiver: Receiver, body: Any, timeout: float) -> None:
     try:
-        place = parse_address(server.result()[0])
+        place = parse_address(server.result().workers[0])
         with closing(http.client.HTTPConnection(*place, timeout=timeout)) as connection:
             connection.connect()
             connection.sock.settimeout(

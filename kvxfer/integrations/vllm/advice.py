@@ -15,13 +15,13 @@ _ADVICE = {
         f"{_SAME} --mamba-cache-dtype, --mamba-ssm-cache-dtype, VLLM_SSM_CONV_STATE_LAYOUT and "
         "--speculative-config"
     ),
-    r"\b(num_tokens|draft_layers|num_layers|window) |with the draft": (
-        f"If the prompt and the model are the same, {_SAME.lower()} --speculative-config"
+    r"\b(draft_layers|num_layers|window) |with the draft": (
+        f"If the model is the same, {_SAME.lower()} --speculative-config"
     ),
     r"\bblock_size of": f"{_SAME} --block-size",
     r"\b(num_kv_heads|head_dim|v_head_dim|layout) of": (
         f"This layer's cache cannot be cut. {_SAME} --tensor-parallel-size, --attention-backend, "
-        "--block-size and --kv-cache-dtype, and a current kvxfer"
+        "--block-size, --kv-cache-dtype and --speculative-config, and a current kvxfer"
     ),
 }
 

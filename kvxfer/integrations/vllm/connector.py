@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed import get_pcp_group
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.platforms import current_platform
@@ -23,7 +24,7 @@ from kvxfer.integrations.vllm.adapters import Adapters
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.listing import Listing
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
-from kvxfer.integrations.vllm.reading import read_layout
+from kvxfer.integrations.vllm.reading import gather, read_layout
 from kvxfer.integrations.vllm.scheduler import Scheduler
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.stats import PromMetrics, Stats
@@ -52,7 +53,7 @@ class WorkerMetadata(base.KVConnectorWorkerMetadata):
 
 @dataclass
 class Handshake(base.KVConnectorHandshakeMetadata):
-    address: str
+    addresses: list[str]
 
 
 class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -108,7 +109,8 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
         if self._produces:
-            self._listing.publish([metadata[rank].address for rank in sorted(metadata)])
+            addresses = (each for rank in sorted(metadata) for each in metadata[rank].addresses)
+            self._listing.publish(list(dict.fromkeys(addresses)))
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -179,7 +181,8 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._ends.append(self._receiving)
 
     def get_handshake_metadata(self) -> Handshake | None:
-        return Handshake(self._sending.address) if self._sending else None
+        # vLLM may keep only one answer from each group of prefill's context-parallel ranks.
+        return Handshake(gather(get_pcp_group(), self._sending.address)) if self._sending else None
 
     def unregister_kv_caches(self) -> None:
         self._asleep = True

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kvxfer.errors import printable
+from kvxfer.integrations.common.bootstrap import Engine
 from kvxfer.integrations.common.directory import Directory
 from kvxfer.integrations.vllm import params
 from kvxfer.integrations.vllm.internals import is_loading
@@ -33,7 +34,7 @@ class Blocks(Protocol):
 class _Wanted:
     request: Any
     key: TransferKey
-    sources: Future[list[str]]
+    sources: Future[Engine]
     prompt: Future[Prompt] | None = None
     skip: int = 0
     needs_offer: bool = False
@@ -44,13 +45,18 @@ class _Wanted:
     missed: bool = False
     partial: list[tuple[int, int]] = field(default_factory=list)
 
+    def follow_prefill(self) -> None:
+        """Once `sources` is done, want as many tokens as that prefill sends."""
+        if not self.sources.exception():
+            count = self.request.num_prompt_tokens - self.sources.result().held_back
+            self.key = self.key._replace(num_tokens=max(count, 0))
+
 
 class DecodeScheduler:
     """A load that cannot start still takes blocks, and then fails, so that vLLM's policy decides.
 
     shares_prefixes: vLLM's prefix cache is on, so a prompt's samples can share what one has loaded.
     by_priority: vLLM schedules by its requests' priorities, so their caches move by them too.
-    held_back: how many of a prompt's last tokens it computes itself.
     """
 
     def __init__(
@@ -62,11 +68,10 @@ class DecodeScheduler:
         shares_prefixes: bool = False,
         clock: Callable[[], float] = time.monotonic,
         by_priority: bool = False,
-        held_back: int = 1,
     ) -> None:
         self._directory, self._describe, self._blocks = directory, describe, blocks
         self._num_workers, self._shares_prefixes, self._clock = num_workers, shares_prefixes, clock
-        self._by_priority, self._held_back = by_priority, held_back
+        self._by_priority = by_priority
         # These are by vLLM's ids. The unclaimed are waiting too.
         self._waiting: dict[str, _Wanted] = {}
         self._unclaimed: dict[str, _Wanted] = {}
@@ -95,7 +100,7 @@ class DecodeScheduler:
         """Take a request with `do_remote_prefill`."""
         name = request.request_id
         try:
-            key = params.read_key(request, params.wanted_transfer_id(request), self._held_back)
+            key = params.read_key(request, params.wanted_transfer_id(request))
             if key.name in self._names:
                 raise ValueError(f"the transfer_id of {key.name} is in use")
             sources = self._directory.find(*params.read_prefill(request))
@@ -120,6 +125,7 @@ class DecodeScheduler:
             return 0
         if not wanted.sources.done() or wanted.needs_offer:
             return None
+        wanted.follow_prefill()
         if wanted.prompt:
             if model is None or not wanted.prompt.done() or self._follows(wanted):
                 return None
@@ -139,7 +145,7 @@ class DecodeScheduler:
         key = wanted.key
         found = wanted.sources.done() and not wanted.sources.exception()
         if not num_tokens and found and key.num_tokens and key.tag:
-            load = Load(None, key, tables, key.num_tokens, wanted.sources.result())
+            load = Load(None, key, tables, key.num_tokens, wanted.sources.result().workers)
             self._step.loads.append(load)
             self._forget(wanted)
         elif not num_tokens:
@@ -153,7 +159,7 @@ class DecodeScheduler:
             wanted.patient_until = self._clock() + PATIENCE_SECONDS
             self._loading[name] = wanted
             self._first_samples.setdefault(key.prompt, request)
-            sources = wanted.sources.result()
+            sources = wanted.sources.result().workers
             priority = params.read_priority(request) if self._by_priority else 0
             self._step.loads.append(Load(name, key, tables, wanted.skip, sources, priority))
 
@@ -198,8 +204,9 @@ class DecodeScheduler:
         self._arrived = list(filter(is_loading, self._arrived))
         for name in [name for name, wanted in self._unclaimed.items() if wanted.sources.done()]:
             wanted = self._unclaimed.pop(name)
+            wanted.follow_prefill()
             if wanted.key.num_tokens and not wanted.sources.exception():
-                step.claims.append(Claim(name, wanted.key, wanted.sources.result()))
+                step.claims.append(Claim(name, wanted.key, wanted.sources.result().workers))
         # Prefill may be waiting for blocks too, which a request in our own queue would free.
         now = self._clock()
         for wanted in self._loading.values() if short else ():
@@ -211,7 +218,7 @@ class DecodeScheduler:
             if not wanted.sources.done():
                 self._unwanted.append(wanted)
             elif not wanted.sources.exception():
-                step.declined.append((wanted.key, wanted.sources.result()))
+                step.declined.append((wanted.key, wanted.sources.result().workers))
 
     def _follows(self, wanted: _Wanted) -> bool:
         """Whether another sample is loading this prompt, which will then be in the prefix cache."""

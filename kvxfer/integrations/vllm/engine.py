@@ -27,10 +27,10 @@ def block_tokens(config: Any, group: Any) -> int:
 
 
 def held_back(config: Any) -> int:
-    """How many of a prompt's last tokens decode computes itself.
+    """How many of a prompt's last tokens a prefill leaves to decode.
 
-    It samples from the last. With several modules of multi-token prediction, prefill's draft cache
-    of some more is made from guesses, which decode would never correct.
+    Decode samples from the last. With several modules of multi-token prediction, prefill's draft
+    cache of some more is made from guesses, which decode would never correct.
     """
     return max(1, int(config.num_reprefillable_tokens))
 
@@ -68,6 +68,7 @@ def reuses_blocks_early(config: Any, cache_config: Any) -> bool:
     return config.max_concurrent_batches > 1 and (copies or cache_config.needs_kv_cache_zeroing)
 
 
-def cache_dtype(config: Any) -> str:
-    dtype, own = str(config.cache_config.cache_dtype), str(config.model_config.dtype)
+def cache_dtype(config: Any, of_layer: str = "") -> str:
+    """The engine's, or a layer's `kv_cache_dtype`, under one name."""
+    dtype, own = str(of_layer or config.cache_config.cache_dtype), str(config.model_config.dtype)
     return {"auto": own.removeprefix("torch."), "fp8": "fp8_e4m3"}.get(dtype, dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvxfer.control.address import is_wildcard, parse_address
 from kvxfer.integrations.common import bootstrap
+from kvxfer.integrations.vllm.engine import held_back
 from kvxfer.integrations.vllm.params import Prefill
 from kvxfer.integrations.vllm.settings import Settings
 
@@ -29,7 +30,7 @@ class Listing:
         )
         if rank == 0:
             self._server = self._server or bootstrap.Bootstrap(host, port, key, settings.keys)
-            self._server.add(0, workers)
+            self._server.add(0, workers, held_back(self._config))
         else:
             if is_wildcard(host) and parallel.local_engines_only:
                 host = "localhost"
@@ -37,7 +38,15 @@ class Listing:
                 host = parallel.data_parallel_master_ip
                 if parallel.data_parallel_rank_local != rank:  # rank 0 is on another host
                     advertised = host
-            bootstrap.register(host, port, key, rank, workers, secrets=settings.keys)
+            bootstrap.register(
+                host,
+                port,
+                key,
+                rank,
+                workers,
+                secrets=settings.keys,
+                held_back=held_back(self._config),
+            )
         self.prefill = Prefill(advertised, port, bootstrap.engine_id(rank))
 
     def close(self) -> None:

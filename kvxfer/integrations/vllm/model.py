@@ -15,11 +15,12 @@ from kvxfer.integrations.common.weights import (
     sample_weights,
     without_experts,
 )
+from kvxfer.integrations.vllm.cache_format import WIDE, cache_format
 from kvxfer.integrations.vllm.drafts import WITH_DRAFT, by_drafts, draft_layers, draft_model
 from kvxfer.integrations.vllm.engine import cache_dtype
 from kvxfer.integrations.vllm.internals import watch
 from kvxfer.integrations.vllm.reading import read_scales
-from kvxfer.integrations.vllm.scales import Scales, largest
+from kvxfer.integrations.vllm.scales import Scales
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.protocol.contents import Contents
 
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 # engine still have to call the third.
 _MAY_CHANGE_WEIGHTS = ("collective_rpc", "wake_up", "reset_prefix_cache")
 _READ_ONLY_CALLS = ("has_incomplete_weight_update", "compute_weight_checksums")
-_WIDE = "dtype before quantizing"
 
 
 class _Worker(NamedTuple):
@@ -36,6 +36,7 @@ class _Worker(NamedTuple):
     draft_weights: Sample
     draft_layers: set[str]
     scales: Scales
+    dtypes: dict[str, str]
     long_rope: bool
     configuration: str
 
@@ -77,7 +78,7 @@ class Model:
         wanted = {name: methods for name, methods in contents.items() if name not in unchecked}
         if self._settings.quantize and self._scales_are_as_at_start:
             dtype = str(self._config.model_config.dtype).removeprefix("torch.")
-            wanted["cache format"] = {_WIDE: dtype, **contents["cache format"]}
+            wanted["cache format"] = {WIDE: dtype, **contents["cache format"]}
         return wanted
 
     def refresh(self) -> Callable[[Any], bool] | None:
@@ -133,7 +134,12 @@ class Model:
                 "RoPE": digest(rope),
             },
             "long RoPE": {"value": str(any(worker.long_rope for worker in workers))},
-            "cache format": _cache_format(config, workers),
+            "cache format": cache_format(
+                cache_dtype(config),
+                {name: dtype for worker in workers for name, dtype in worker.dtypes.items()},
+                {name: parts for worker in workers for name, parts in worker.scales.items()},
+                {name for worker in workers for name in worker.draft_layers},
+            ),
         }
         log.info("sampled the model in %.2f s: %s", time.monotonic() - began, contents)
         return contents, bool(draft)
@@ -163,17 +169,6 @@ def _best_first(methods: dict[str, str]) -> dict[str, str]:
     return {name: methods[name] for name in methods if name.endswith(WITH_DRAFT)} | methods
 
 
-def _cache_format(config: Any, workers: list[_Worker]) -> dict[str, str]:
-    dtype, drafts = cache_dtype(config), {name for w in workers for name in w.draft_layers}
-    scales = {name: parts for worker in workers for name, parts in worker.scales.items()}
-    own = {name: parts for name, parts in scales.items() if name not in drafts}
-    alone, whole = ({"value": f"{dtype} scales={digest(each, 8)}"} for each in (own, scales))
-    most = {name: pair for name, pair in largest(scales).items() if pair != [1, 1]}
-    methods = by_drafts(alone, whole if drafts else None)
-    methods["value"] = f"{dtype} scales={digest(most, 8)}"
-    return methods | ({_WIDE: dtype} if dtype in ("bfloat16", "float16") else {})
-
-
 def _read_worker(worker: Any) -> _Worker:
     """Runs in each of vLLM's workers."""
     config, model, draft = worker.vllm_config, worker.get_model(), draft_model(worker)
@@ -184,6 +179,11 @@ def _read_worker(worker: Any) -> _Worker:
         {} if draft is None else sample_weights(draft, "draft"),
         draft_layers(worker),
         {name: parts for name, parts in scales.items() if parts != [[1], [1]]},
+        {
+            name: cache_dtype(config, layer.kv_cache_dtype)
+            for name, layer in layers.items()
+            if isinstance(getattr(layer, "kv_cache_dtype", None), str)
+        },
         # Phi-3 and its kin choose their frequencies by max_model_len.
         any(getattr(module, "use_long_rope", False) for module in model.modules()),
         digest_configuration(config.model_config.hf_config.to_dict()),

@@ -40,7 +40,7 @@ def read_layout(
                 config, group, spec, table=table, draft=name in drafts, **fields
             )
     own, scales = {name: tensors[name] for name in formats}, read_scales(modules, formats)
-    for stage_formats, stage_scales in _gather(get_pp_group(), (formats, scales)):
+    for stage_formats, stage_scales in gather(get_pp_group(), (formats, scales)):
         formats, scales = formats | stage_formats, scales | stage_scales
     tp, pcp, dcp = get_tp_group(), get_pcp_group(), get_dcp_group()
     # Prefill's context-parallel ranks have the same heads, and so count as further replicas.
@@ -59,7 +59,7 @@ def read_layout(
 
 def read_scales(modules: Mapping[str, Any], names: Iterable[str]) -> Scales:
     """Those of all this stage's heads. Its workers must call this together."""
-    return whole_scales(_gather(get_tp_group(), own_scales(modules, names)))
+    return whole_scales(gather(get_tp_group(), own_scales(modules, names)))
 
 
 def _format(config: Any, group: Any, spec: Any, **fields: Any) -> Format:
@@ -115,7 +115,10 @@ def _fields(config: Any, spec: Any, module: Any, parent: Any) -> dict[str, Any]:
 def _fp8_layers(formats: Mapping[str, Format], scales: Scales) -> dict[str, StaticScales]:
     fp8 = {name: form for name, form in formats.items() if form.fp8}
     if not fp8:
-        raise ValueError(f"quantize needs a --kv-cache-dtype of {', '.join(_FP8)}")
+        raise ValueError(
+            f"quantize needs a --kv-cache-dtype of {', '.join(_FP8)}, and an --attention-backend "
+            "that does not pack it, as that of sparse MLA does"
+        )
     for form in fp8.values():
         if not form.by_token:
             raise ValueError(
@@ -163,7 +166,8 @@ def _fingerprint(config: Any, scales: dict[str, list[float]]) -> str:
     )
 
 
-def _gather(group: Any, value: Any) -> list[Any]:
+def gather(group: Any, value: Any) -> list[Any]:
+    """The value of each rank in one of vLLM's groups. They must all call this together."""
     values = [value] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(values, value, group=group.cpu_group)

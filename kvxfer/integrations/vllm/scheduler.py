@@ -58,7 +58,6 @@ class Scheduler:
             config.parallel_config.world_size,
             shares_prefixes=config.cache_config.enable_prefix_caching,
             by_priority=by_priority,
-            held_back=engine.held_back(config),
         )
         # vLLM does not say that it lacks blocks. It asks about a request, and then gives it none.
         self._asked_in_vain = False

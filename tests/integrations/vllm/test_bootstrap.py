@@ -23,7 +23,7 @@ def server():
 
 
 def find(port, engine="kvxfer-dp0", **settings):
-    return Directory(Settings(**settings)).find(HOST, port, engine).result(20)
+    return Directory(Settings(**settings)).find(HOST, port, engine).result(20).workers
 
 
 def test_each_data_parallel_rank_has_workers_of_its_own(server):
@@ -32,6 +32,12 @@ def test_each_data_parallel_rank_has_workers_of_its_own(server):
     assert find(server.port, "kvxfer-dp1") == [f"{HOST}:3"]
     with pytest.raises(ValueError, match="no engine kvxfer-dp2"):
         find(server.port, "kvxfer-dp2")
+
+
+def test_an_engine_says_how_many_tokens_it_holds_back_and_an_older_one_holds_one(server):
+    bootstrap.register(HOST, server.port, "key", 1, [f"{HOST}:3"], held_back=3)
+    del server.engines["0"]["held_back"]
+    assert [engine.held_back for engine in bootstrap.query(HOST, server.port).values()] == [1, 3]
 
 
 def test_a_stranger_cannot_register(server):
@@ -80,11 +86,11 @@ def test_the_workers_that_a_prefill_names_must_be_listed_too(server):
 def test_an_answer_is_used_only_while_it_is_fresh(server, monkeypatch):
     asker = Directory(Settings())
     monkeypatch.setattr(directory, "FRESH", 1000)
-    before = asker.find(HOST, server.port, "kvxfer-dp0").result(20)
+    before = asker.find(HOST, server.port, "kvxfer-dp0").result(20).workers
     server.add(0, [f"{HOST}:9"])
-    assert asker.find(HOST, server.port, "kvxfer-dp0").result(0) == before
+    assert asker.find(HOST, server.port, "kvxfer-dp0").result(0).workers == before
     monkeypatch.setattr(directory, "FRESH", 0)
-    assert asker.find(HOST, server.port, "kvxfer-dp0").result(20) == [f"{HOST}:9"]
+    assert asker.find(HOST, server.port, "kvxfer-dp0").result(20).workers == [f"{HOST}:9"]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +101,7 @@ def test_an_answer_is_used_only_while_it_is_fresh(server, monkeypatch):
         b"HTTP/1.0 302 Found\r\nLocation: /private\r\n\r\n",
         b"HTTP/1.0 200 OK\r\n\r\nprivate words",
         b'HTTP/1.0 200 OK\r\n\r\n{"0": {"engine_id": "kvxfer-dp0", "workers": "private"}}',
+        b'HTTP/1.0 200 OK\r\n\r\n{"0": {"engine_id": "", "workers": [""], "held_back": "private"}}',
     ],
 )
 def test_another_kind_of_server_fails_the_search_and_is_not_quoted(answer, monkeypatch):

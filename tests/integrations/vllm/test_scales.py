@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from kvxfer import StaticScales
+from kvxfer.integrations.vllm.cache_format import WIDE, cache_format
 from kvxfer.integrations.vllm.scales import largest, own_scales, static_scales, whole_scales
 
 
@@ -31,3 +32,11 @@ def test_scales_differ_even_if_their_largest_is_the_same():
     found = [whole(heads, 2) for heads in lists]
     assert len(set(map(str, found))) == 4
     assert all(largest(each) == {"attn": [4.0, 0.5]} for each in found)
+
+
+def test_a_cache_that_its_checkpoint_made_fp8_is_known_as_fp8_and_never_as_16_bits():
+    scales, fp8 = {"a": [[0.5], [0.5]]}, {"a": "fp8_e4m3", "b": "fp8_e4m3"}
+    asked, unasked = (cache_format(each, fp8, scales, ()) for each in ("fp8_e4m3", "bfloat16"))
+    assert next(iter(asked.items())) == next(iter(unasked.items())) and WIDE not in unasked
+    assert WIDE not in cache_format("bfloat16", fp8 | {"b": "bfloat16"}, scales, ["a"])
+    assert cache_format("bfloat16", {"a": "bfloat16"}, {}, ())[WIDE] == "bfloat16"

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from kvxfer.integrations.common.bootstrap import Engine
 from kvxfer.integrations.vllm.decode_scheduler import PATIENCE_SECONDS, DecodeScheduler
 from kvxfer.integrations.vllm.held import GRACE_SECONDS, HeldCaches
 from kvxfer.integrations.vllm.params import Prefill, transfer_id_of
@@ -147,7 +148,7 @@ def decode():
 
 def start_load(decode, req):
     if not decode.sources.done():
-        decode.sources.set_result(["127.0.0.1:1"])
+        decode.sources.set_result(Engine(["127.0.0.1:1"]))
     decode.scheduler.add(req)
     decode.scheduler.start(req, TABLES, decode.scheduler.match(req, 0, MODEL))
     req.status.name = "WAITING_FOR_REMOTE_KVS"
@@ -158,7 +159,7 @@ def test_decode_loads_what_it_lacks_once_prefill_is_found_and_only_once(decode):
     scheduler, req = decode.scheduler, request()
     scheduler.add(req)
     assert scheduler.match(req, 32, MODEL) is None
-    decode.sources.set_result(["127.0.0.1:1"])
+    decode.sources.set_result(Engine(["127.0.0.1:1"]))
     assert scheduler.match(req, 32, None) is None, "the model is still being sampled"
     assert scheduler.match(req, 32, MODEL) == 67
     scheduler.start(req, TABLES, 67)
@@ -177,7 +178,7 @@ def test_a_request_that_goes_on_before_prefill_is_found_is_still_declined(decode
     scheduler.add(req := request())
     scheduler.finish("r") if how == "aborted" else scheduler.start(req, TABLES, 0)
     assert plan(scheduler) == Step() and scheduler.busy
-    decode.sources.set_result(["127.0.0.1:1"])
+    decode.sources.set_result(Engine(["127.0.0.1:1"]))
     assert len(plan(scheduler).declined) == 1 and not scheduler.busy
 
 
@@ -193,7 +194,7 @@ def test_a_load_that_cannot_start_takes_blocks_and_fails_alone(decode, params):
 def test_a_request_without_blocks_is_claimed_once(decode):
     decode.scheduler.add(request())
     assert not plan(decode.scheduler).claims
-    decode.sources.set_result(["127.0.0.1:1"])
+    decode.sources.set_result(Engine(["127.0.0.1:1"]))
     assert [len(plan(decode.scheduler).claims) for _ in range(2)] == [1, 0]
 
 
@@ -245,7 +246,7 @@ def test_a_lower_number_in_vllm_is_a_higher_priority_under_that_policy(by_priori
     sender.finish(req, TABLES, completed=True)
     assert [chunk.priority for chunk in chunks + plan(sender).chunks] == [ours, ours]
 
-    (sources := Future()).set_result(["127.0.0.1:1"])
+    (sources := Future()).set_result(Engine(["127.0.0.1:1"]))
     directory = SimpleNamespace(find=lambda *_: sources)
     receiver = DecodeScheduler(directory, describe, Mock(), by_priority=by_priority)
     receiver.add(req)
@@ -254,13 +255,12 @@ def test_a_lower_number_in_vllm_is_a_higher_priority_under_that_policy(by_priori
 
 
 @pytest.mark.parametrize(("tokens", "moved"), [(100, 97), (3, 0), (2, 0)])
-def test_both_sides_hold_back_the_tokens_that_a_drafter_computes_again(tokens, moved):
+def test_decode_computes_the_tokens_that_prefills_drafter_holds_back(tokens, moved):
     sender, req = prefill(held_back=3), request(tokens=tokens)
     assert sender.add(req) == bool(moved)
     assert [chunk.upto for chunk in compute(sender, req, tokens).chunks] == [moved] * bool(moved)
-    (sources := Future()).set_result(["127.0.0.1:1"])
-    receiver = DecodeScheduler(
-        SimpleNamespace(find=lambda *_: sources), describe, Mock(), held_back=3
-    )
+    (sources := Future()).set_result(Engine(["127.0.0.1:1"], held_back=3))
+    receiver = DecodeScheduler(SimpleNamespace(find=lambda *_: sources), describe, Mock())
     receiver.add(req := request(tokens=tokens))
+    assert len(plan(receiver).claims) == bool(moved)
     assert receiver.match(req, 0, MODEL) == moved

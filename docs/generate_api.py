@@ -17,8 +17,10 @@ PAGE = ROOT / "docs" / "api.md"
 WIDTH = 100
 READING_ORDER = ["CacheSpec", "CacheGroup", "StatePart", "StaticScales", "KVCache"]
 READING_ORDER += ["Sender", "Receiver", "Transfer", "Offer"]
+READING_ORDER += ["Duplex", "PrefixNames", "PrefixSharing", "Fetch", "Ask"]
 READING_ORDER += ["attach", "Client", "Network", "TransferError", "SetupError"]
 MADE_BY_KVXFER = {"Client", "KVCache", "Offer", "SetupError", "Transfer", "TransferError"}
+MADE_BY_KVXFER |= {"Ask", "Fetch"}
 INTRODUCTION = """\
 <!-- Generated from the docstrings by `python docs/generate_api.py`. Edit those, not this page. -->
 

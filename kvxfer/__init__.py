@@ -9,21 +9,31 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvxfer.api.client import Client, attach
+    from kvxfer.api.duplex import Duplex
     from kvxfer.api.receiver import Receiver
     from kvxfer.api.sender import Sender
     from kvxfer.cache.kvcache import KVCache
     from kvxfer.cache.spec import CacheGroup, CacheSpec, StatePart, StaticScales
     from kvxfer.endpoint.transfer import Offer, Transfer
     from kvxfer.errors import SetupError, TransferError
+    from kvxfer.prefixes.ask import Ask
+    from kvxfer.prefixes.fetch import Fetch
+    from kvxfer.prefixes.names import PrefixNames
+    from kvxfer.prefixes.sharing import PrefixSharing
     from kvxfer.settings import Network
 
 __all__ = [
+    "Ask",
     "CacheGroup",
     "CacheSpec",
     "Client",
+    "Duplex",
+    "Fetch",
     "KVCache",
     "Network",
     "Offer",
+    "PrefixNames",
+    "PrefixSharing",
     "Receiver",
     "Sender",
     "SetupError",
@@ -39,12 +49,17 @@ __version__: str
 
 # Imported at first use, so that `kvxfer --help` loads neither numpy nor ZMQ.
 _MODULES = {
+    "Ask": "prefixes.ask",
     "CacheGroup": "cache.spec",
     "CacheSpec": "cache.spec",
     "Client": "api.client",
+    "Duplex": "api.duplex",
+    "Fetch": "prefixes.fetch",
     "KVCache": "cache.kvcache",
     "Network": "settings",
     "Offer": "endpoint.transfer",
+    "PrefixNames": "prefixes.names",
+    "PrefixSharing": "prefixes.sharing",
     "Receiver": "api.receiver",
     "Sender": "api.sender",
     "SetupError": "errors",

@@ -67,6 +67,38 @@ class WeakMethods:
         return filter(None, (each() for each in self._methods.copy()))
 
 
+class PrefixMetrics:
+    """They appear only once an engine shares prefixes."""
+
+    LOOKUPS = (
+        *("fetched", "no_peers", "not_held", "holder_unusable", "computing_quicker"),
+        *("refused", "failed", "unneeded"),
+    )
+    ASKS = ("served", "evicted", "busy", "failed")
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self._make, self._shown = make, False
+
+    def show(self) -> None:
+        with _lock:
+            if self._shown:
+                return
+            self._shown, make = True, self._make
+            self.peers = make(Gauge, "prefix_peers", "Engines linked to share prefixes.")
+            self.lookups = make(Counter, "prefix_lookups", "Prompts looked up.", "outcome")
+            self.lookup_seconds = make(Counter, "prefix_lookup_seconds", "Time spent looking up.")
+            self.asks = make(Counter, "prefix_asks", "Prefixes that peers asked for.", "outcome")
+            self.tokens = make(Counter, "prefix_tokens", "Tokens of prefixes moved.", "direction")
+            self.pinned = make(Gauge, "prefix_pinned_tokens", "Tokens of prefixes being served.")
+            for counter, values in (
+                (self.lookups, self.LOOKUPS),
+                (self.asks, self.ASKS),
+                (self.tokens, ("fetched", "served")),
+            ):
+                for value in values:
+                    counter.labels(value)
+
+
 class Metrics(Collector):
     """The metrics of one registry, which any number of endpoints share.
 
@@ -101,6 +133,7 @@ class Metrics(Collector):
         self.channels = make(
             Gauge, "channels", "Open channels, and why each was chosen.", *path, "choice"
         )
+        self.prefixes = PrefixMetrics(make)
         build = make(Gauge, "build_info", "This build.", "version", "protocol", "python")
         build.labels(__version__, VERSION, platform.python_version()).set(1)
         self._pid = os.getpid()

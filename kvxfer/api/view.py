@@ -1,4 +1,4 @@
-"""The calls that `Sender`, `Receiver` and `Client` share. Each checks, and asks the endpoint."""
+"""The calls that the public endpoints share. Each checks its arguments, and asks the endpoint."""
 
 import atexit
 import os
@@ -105,7 +105,7 @@ class View(Generic[E]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _needs(self, sending: bool, what: str) -> E:
+    def _needs(self, sending: bool, what: str) -> Endpoint:
         if self._endpoint.sending is not sending:
             wanted, actual = ("prefill", "decode") if sending else ("decode", "prefill")
             raise ValueError(f"`{what}` needs a {wanted} daemon, but this one is a {actual}")
@@ -206,11 +206,11 @@ class Receives(View[E]):
             skip_tokens, timeout = named(
                 Receives.expect, unnamed, skip_tokens=skip_tokens, timeout=timeout
             )
-        pool = self._needs(False, "expect").pool
+        endpoint = self._needs(False, "expect")
         request = expect_request(
-            pool, id, blocks, num_tokens, skip_tokens, timeout, tag, source, priority
+            endpoint.pool, id, blocks, num_tokens, skip_tokens, timeout, tag, source, priority
         )
-        return self._endpoint.expect(request)
+        return endpoint.expect(request)
 
     def offers(self) -> list[Offer]:
         """Return the sends that nobody expects yet, oldest first."""

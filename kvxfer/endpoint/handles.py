@@ -62,13 +62,21 @@ class Handles:
         completion: Latch,
         slot: _core.ProgressSlot | None = None,
     ) -> Transfer:
-        """After `check_id`. Raises ValueError if another receive is writing one of its blocks."""
+        """After `check_id`. Raises ValueError if another transfer has one of its blocks."""
         handle = self.new(owner, request, completion, slot)
-        if isinstance(request, ExpectRequest) and request.layer is None:
-            tables, count = request.tables, request.num_tokens
+        tables, count = request.tables, request.num_tokens
+        if isinstance(request, SendRequest):
+            handle.reserved = self.reservations.read(tables, count, request.upto)
+        elif request.layer is None:
             handle.reserved = self.reservations.reserve(tables, count, request.skip)
         self.live[request.id] = handle
         return handle.transfer
+
+    def extend(self, handle: Handle, chunk: SendRequest) -> None:
+        """Hold a send's next blocks too, or raise ValueError."""
+        held = self.reservations.read(chunk.tables, chunk.num_tokens, chunk.upto)
+        held, handle.reserved = handle.reserved, held
+        self.reservations.stop_reading(held)
 
     def new(
         self,
@@ -89,7 +97,10 @@ class Handles:
             self._used[transfer.id] = None
             if len(self._used) > limits.REMEMBERED:
                 self._used.popitem(last=False)
-            if handle.reserved:
+            if handle.reserved and handle.send:
+                held, handle.reserved = handle.reserved, []
+                self.reservations.stop_reading(held)
+            elif handle.reserved:
                 self.reservations.release(handle.reserved)
             transfer.error, transfer.seconds = error, ended_at - handle.called_at
             if handle.listed:

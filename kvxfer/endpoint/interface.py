@@ -66,6 +66,7 @@ class Endpoint(ABC):
                 f"not every layer of {transfer.id!r} is ready up to {handle.send.upto}"
             )
         with self.reactor.whole:
+            self._handles.extend(handle, request)
             self._extend(request)
             handle.send, handle.slot.upto = request, request.upto
 

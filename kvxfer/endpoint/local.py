@@ -93,7 +93,8 @@ class LocalEndpoint(Endpoint, Generic[M]):
         check_descriptors()
         memory, keys = cache.memory, auth.load_keys(options.secret)
         super().__init__(memory.placement, sending, keep_finished=options.keep_finished)
-        self._place = _listening_place(options.listen, bool(keys or options.insecure))
+        listen, protected = options.listen, bool(keys or options.insecure)
+        self._place = None if listen is None else listening_place(listen, protected)
         self._options = options
         self._failure: TransferError | None = None  # once set, the machine hears of no call
         self._server: RpcServer | None = None
@@ -412,9 +413,7 @@ class LocalEndpoint(Endpoint, Generic[M]):
         self._undo.close()
 
 
-def _listening_place(listen: str | None, protected: bool) -> tuple[str, int] | None:
-    if listen is None:
-        return None
+def listening_place(listen: str, protected: bool) -> tuple[str, int]:
     host, port = parse_address(listen)
     ip = resolve(host)
     if not (protected or is_loopback(ip)):

@@ -56,7 +56,11 @@ class SendingEndpoint(LocalEndpoint[SendMachine]):
             bypass = request.layer is None
             peers, error = self._dialed.peers(request.to, request.timeout, bypass=bypass)
             own = _core.ProgressSlot() if slot else self.progress.open(request.upto)
-            transfer = self._handles.add(self, request, completion, own)
+            try:
+                transfer = self._handles.add(self, request, completion, own)
+            except ValueError:
+                self.progress.close(own)
+                raise
             self._wake_in(request.timeout)
             slot = slot or Slot(own.slot, own.generation)
             machine.send(request, completion.ending, slot, peers, error)

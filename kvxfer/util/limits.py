@@ -3,6 +3,7 @@
 MAX_TOKENS = 1 << 24
 MAX_PEERS = 1000
 MAX_TRANSFERS = 1 << 15  # in flight at one endpoint, unexpected offers included
+MAX_PREFIXES = 1 << 20  # that one engine offers
 MAX_ID_CHARS = 256
 MAX_TAG_BYTES = 1024
 MIN_PRIORITY, MAX_PRIORITY = -(2**63), 2**63 - 1

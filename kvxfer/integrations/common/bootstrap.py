@@ -29,6 +29,8 @@ class Engine(NamedTuple):
     workers: list[str]
     held_back: int = 1
     """How many of a prompt's last tokens a vLLM prefill leaves to decode."""
+    prefixes: str | None = None
+    """Where it shares prefixes, if it does."""
 
 
 def engine_id(dp_rank: int) -> str:
@@ -59,9 +61,11 @@ class Bootstrap(socketserver.ThreadingMixIn, RestingServer):
             ) from error
         threading.Thread(target=self.serve_forever, name="kvxfer-bootstrap", daemon=True).start()
 
-    def add(self, dp_rank: int, workers: Sequence[str], held_back: int = 1) -> None:
+    def add(
+        self, dp_rank: int, workers: Sequence[str], held_back: int = 1, prefixes: str | None = None
+    ) -> None:
         entry = {"engine_id": engine_id(dp_rank), "workers": list(workers), "held_back": held_back}
-        self.engines[str(dp_rank)] = entry
+        self.engines[str(dp_rank)] = entry | ({"prefixes": prefixes} if prefixes else {})
 
     def close(self) -> None:
         self.shutdown()
@@ -124,9 +128,10 @@ def register(
     timeout: float = 600,
     secrets: Sequence[Key] = (),
     held_back: int = 1,
+    prefixes: str | None = None,
 ) -> None:
     """Add a data-parallel rank to rank 0's server, which may still be starting."""
-    body = json.dumps([dp_rank, list(workers), held_back]).encode()
+    body = json.dumps([dp_rank, list(workers), held_back, prefixes]).encode()
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -147,7 +152,9 @@ def query(host: str, port: int) -> dict[str, Engine]:
     answer = _request(host, port, "GET", "/query", None, {})
     try:
         engines = {
-            entry["engine_id"]: Engine(entry["workers"], entry.get("held_back", 1))
+            entry["engine_id"]: Engine(
+                entry["workers"], entry.get("held_back", 1), entry.get("prefixes")
+            )
             for entry in json.loads(answer).values()
         }
         if all(map(_is_valid, engines.values())):
@@ -158,9 +165,9 @@ def query(host: str, port: int) -> dict[str, Engine]:
 
 
 def _is_valid(engine: Engine) -> bool:
-    workers, held_back = engine
+    workers, held_back, prefixes = engine
     listed = type(workers) is list and set(map(type, workers)) == {str}
-    return listed and type(held_back) is int and held_back > 0
+    return listed and type(held_back) is int and held_back > 0 and isinstance(prefixes, str | None)
 
 
 def _request(

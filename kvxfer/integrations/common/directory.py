@@ -22,12 +22,17 @@ class Directory:
 
     connected: says that a connection to a worker is open. Its server cannot have restarted then,
         so an answer that lists the worker stays fresh.
+    on_found: gets each engine that is found, on any thread.
     """
 
     def __init__(
-        self, settings: EngineSettings, connected: Callable[[str], bool] = lambda _: False
+        self,
+        settings: EngineSettings,
+        connected: Callable[[str], bool] = lambda _: False,
+        on_found: Callable[[Engine], object] = lambda _: None,
     ) -> None:
         self._settings, self._connected = settings, connected
+        self._on_found = on_found
         self._queries: dict[tuple[str, int], tuple[float, Future[Engines]]] = {}
 
     def find(self, host: str, port: int, engine: str | int) -> Future[Engine]:
@@ -46,6 +51,8 @@ class Directory:
                 found.set_result(self._engine(query.result(), engine))
             except (OSError, ValueError) as error:
                 fail(error)
+            else:
+                self._on_found(found.result())
 
         try:
             self._check(host)

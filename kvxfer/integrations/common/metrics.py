@@ -20,7 +20,7 @@ Change = list[Any]
 class Reporter:
     """A worker's registry, and what has changed in it."""
 
-    def __init__(self, worker: int) -> None:
+    def __init__(self, worker: int | str) -> None:
         self.registry = CollectorRegistry()
         Metrics.of(self.registry, private=True)
         self._worker = str(worker)

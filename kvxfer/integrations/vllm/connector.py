@@ -24,6 +24,8 @@ from kvxfer.integrations.vllm.adapters import Adapters
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.listing import Listing
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
+from kvxfer.integrations.vllm.prefix_scheduler import PrefixScheduler
+from kvxfer.integrations.vllm.prefix_worker import PrefixWorker
 from kvxfer.integrations.vllm.reading import gather, read_layout
 from kvxfer.integrations.vllm.scheduler import Scheduler
 from kvxfer.integrations.vllm.settings import Settings
@@ -66,17 +68,23 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         _log_through_vllm()
         engine.check(kv_cache_config)
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
+        if self._settings.share_prefixes:
+            engine.check_sharing(vllm_config, kv_cache_config)
         self._produces = self._kv_transfer_config.is_kv_producer
         self._consumes = self._kv_transfer_config.is_kv_consumer
         # In the scheduler.
         self._scheduler: Scheduler
+        self._sharing: PrefixScheduler | None = None
         self._listing = Listing(vllm_config, self._settings)
         # In a worker.
         self._sending: PrefillWorker | None = None
         self._receiving: DecodeWorker | None = None
-        self._ends: list[PrefillWorker | DecodeWorker] = []
+        self._prefixes: PrefixWorker | None = None
+        self._ends: list[PrefillWorker | DecodeWorker | PrefixWorker] = []
         self._asleep = False
-        self._reporter = Reporter(vllm_config.parallel_config.rank)
+        self._reporter = Reporter(
+            vllm_config.parallel_config.rank if role == base.KVConnectorRole.WORKER else "scheduler"
+        )
         self._reported = -math.inf
         self._was_busy = self._report_later = False
 
@@ -86,8 +94,9 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         access = KVCacheAccess.IN_PROCESS
         if settings.transport in ("auto", "rdma"):
             access |= KVCacheAccess.REGISTERS
-        # On one host decode maps prefill's memory, never the reverse.
-        mapped = kv_transfer_config.is_kv_producer and settings.transport in ("auto", "cuda-ipc")
+        # On one host the receiver maps the sender's memory, never the reverse.
+        sends = kv_transfer_config.is_kv_producer or settings.share_prefixes
+        mapped = sends and settings.transport in ("auto", "cuda-ipc")
         if mapped and settings.export_fd is not False and current_platform.is_cuda():
             # vLLM refuses to start if we ask for descriptors and it has no extensible cache, which
             # alone needs them. So we ask only the worker that goes on to allocate such a cache.
@@ -99,6 +108,8 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def shutdown(self) -> None:
         self.unregister_kv_caches()
         self._listing.close()
+        if self._sharing:
+            self._sharing.close()
 
     # The scheduler's hooks.
 
@@ -108,9 +119,12 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler = Scheduler(self._vllm_config, self._kv_cache_config, self._settings, host)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
+        addresses = (each for rank in sorted(metadata) for each in metadata[rank].addresses)
+        workers = list(dict.fromkeys(addresses))
+        if self._settings.share_prefixes:
+            self._sharing = self._scheduler.share(workers, self._reporter.registry)
         if self._produces:
-            addresses = (each for rank in sorted(metadata) for each in metadata[rank].addresses)
-            self._listing.publish(list(dict.fromkeys(addresses)))
+            self._listing.publish(workers, self._sharing.address if self._sharing else None)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -158,6 +172,9 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def has_pending_push_work(self) -> bool:
         return self._scheduler.busy
 
+    def has_pending_block_frees(self) -> bool:
+        return bool(self._sharing and self._sharing.can_free_blocks())
+
     # A worker's hooks.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
@@ -165,20 +182,24 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def on_kv_cache_ready(self) -> None:
         settings, registry = self._settings, self._reporter.registry
-        worker, quantize = internals.require("WorkerBase"), settings.quantize and self._consumes
+        receives = self._consumes or settings.share_prefixes
+        worker, quantize = internals.require("WorkerBase"), settings.quantize and receives
         layout = read_layout(worker, self._kv_cache_config, self._tensors, quantize)
         adapters: Callable[[Any], str] = str
         if lora_config := self._vllm_config.lora_config:
             adapters = Adapters(worker.model_runner.lora_manager, lora_config).digest
-        if self._produces:
+        if self._produces or settings.share_prefixes:
             parallel = self._vllm_config.parallel_config
             offset = (parallel.data_parallel_rank_local or 0) * parallel.world_size + parallel.rank
             port = settings.worker_port and settings.worker_port + offset
             self._sending = PrefillWorker(layout, settings, registry, port, adapters)
             self._ends.append(self._sending)
-        if self._consumes:
+        if receives:
             self._receiving = DecodeWorker(layout, settings, registry, adapters)
             self._ends.append(self._receiving)
+        if settings.share_prefixes and self._sending and self._receiving:
+            self._prefixes = PrefixWorker(layout, self._sending, self._receiving, adapters)
+            self._ends.append(self._prefixes)
 
     def get_handshake_metadata(self) -> Handshake | None:
         # vLLM may keep only one answer from each group of prefill's context-parallel ranks.
@@ -204,10 +225,14 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._report_later = connector_metadata.step.awaits_loads
         if self._sending:
             self._sending.begin(connector_metadata.step)
+        if self._prefixes:
+            self._prefixes.serve(connector_metadata.step)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._receiving:
             self._receiving.begin(self._get_connector_metadata().step)
+        if self._prefixes:
+            self._prefixes.fetch(self._get_connector_metadata().step)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Nothing to wait for: a request runs only after its whole cache has arrived."""
@@ -229,6 +254,8 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._was_busy |= any(end.busy for end in self._ends)
         sent = self._sending.finished() if self._sending else set()
         loaded, failed = self._receiving.finished() if self._receiving else (set(), set())
+        if self._prefixes:
+            loaded |= self._prefixes.finished()
         self._report_later &= not failed
         return base.KVConnectorTransferResults(sent, loaded, failed)
 
@@ -239,16 +266,20 @@ class KvxferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return WorkerMetadata(report) if report else None
 
     def get_kv_connector_stats(self) -> Stats | None:
+        is_due = self._sharing.report_due() if self._sharing else self._worker_report_due()
+        changes = self._reporter.changes() if is_due else None
+        return Stats({"changes": changes}) if changes else None
+
+    def _worker_report_due(self) -> bool:
         # Report after the last transfer too, as there may be no further step. But a request that
         # has just been loaded will have one, in which the GPU's work hides the report's cost.
         fell_idle = self._was_busy and not any(end.busy for end in self._ends)
         if fell_idle and self._report_later:
-            return None
+            return False
         if not self._ends or not (fell_idle or time.monotonic() > self._reported + REPORT_SECONDS):
-            return None
+            return False
         self._reported, self._was_busy = time.monotonic(), False
-        changes = self._reporter.changes()
-        return Stats({"changes": changes}) if changes else None
+        return True
 
     # The API server's hooks.
 

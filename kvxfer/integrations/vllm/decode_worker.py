@@ -58,13 +58,13 @@ class DecodeWorker:
             copy_at_end=self._settings.copy_at_end,
             **self._settings.common,
         )
-        self._receiver = ReceivingEndpoint(self._layout.cache, options, on_news=self._watched.note)
+        self.receiver = ReceivingEndpoint(self._layout.cache, options, on_news=self._watched.note)
         # What the last receiver had is over, and this one will not report it.
         self._watched.note_all()
         self._closed_with = [transfer for _, transfer in self._loads.values()]
 
     def close(self) -> None:
-        self._receiver.close()
+        self.receiver.close()
 
     @property
     def busy(self) -> bool:
@@ -82,11 +82,11 @@ class DecodeWorker:
         for claim in step.claims:
             self._claims.add(claim.key.name, claim)
         for _, key, sources in (*step.claims, *self._claims.due()):
-            self._receiver.claim(self._current_id(key), sources, self._settings.timeout)
+            self.receiver.claim(self._current_id(key), sources, self._settings.timeout)
 
     def finished(self) -> tuple[set[str], set[str]]:
         """Return the requests whose loads have ended, each once, and those of them that failed."""
-        done, self._closed_with = self._closed_with + self._receiver.finished(), []
+        done, self._closed_with = self._closed_with + self.receiver.finished(), []
         for transfer in done:
             load, latest = self._loads.get(TransferKey.name_in(transfer.id), (None, None))
             if load and latest is transfer:
@@ -98,7 +98,7 @@ class DecodeWorker:
     def report(self) -> Report:
         for name in self._watched.take():
             claim = self._postponed[name]
-            if not self._receiver.unoffered(self._current_id(claim.key)):
+            if not self.receiver.unoffered(self._current_id(claim.key)):
                 del self._postponed[name]
                 self._watched.remove(name)
                 self._report.offered.append(claim.request)
@@ -109,8 +109,8 @@ class DecodeWorker:
         key, error = load.key, transfer.error
         wanted = key.name not in self._declined
         self._declined.discard(key.name)
-        exact = transfer.id in self._receiver.exact_windows
-        self._receiver.exact_windows.discard(transfer.id)
+        exact = transfer.id in self.receiver.exact_windows
+        self.receiver.exact_windows.discard(transfer.id)
         if wanted and transfer.id != self._current_id(key):
             self._expect(load)  # prefill was preempted, or rejects this too
         elif load.request is None:
@@ -127,23 +127,23 @@ class DecodeWorker:
             self._failed.add(load.request)
 
     def _current_id(self, key: TransferKey) -> str:
-        error = self._receiver.failure(key.first_id)
+        error = self.receiver.failure(key.first_id)
         return key.second_id if error and error.reason == "cancelled" else key.first_id
 
     def _expect(self, load: Load) -> None:
         key, id = load.key, self._current_id(load.key)
-        if key.name in self._loads or self._receiver.used(id):
+        if key.name in self._loads or self.receiver.used(id):
             self._miss(load, "its id was used before")
             return
         try:
-            pool, timeout = self._receiver.pool, self._settings.timeout
+            pool, timeout = self.receiver.pool, self._settings.timeout
             blocks = self._layout.blocks(load.tables, key.num_tokens)
             request = expect_request(
                 pool, id, blocks, key.num_tokens, load.skip, timeout, key.tag, load.sources
             )
             contents = key.all_contents(self._layout.contents, self._adapters)
             request = request._replace(priority=load.priority, contents=contents)
-            transfer = self._receiver.expect(request)
+            transfer = self.receiver.expect(request)
         except ValueError as error:
             log.warning("cannot load %s: %s", key.name, error)
             self._decline(key, load.sources)
@@ -160,7 +160,7 @@ class DecodeWorker:
 
     def _postpone(self, key: TransferKey) -> None:
         load, transfer = self._loads.get(key.name, (None, None))
-        if load and load.request and transfer and self._receiver.postpone(transfer):
+        if load and load.request and transfer and self.receiver.postpone(transfer):
             del self._loads[key.name]
             self._postponed[key.name] = claim = Claim(load.request, key, load.sources)
             self._watched.add(key.name, key.first_id, key.second_id)
@@ -177,8 +177,8 @@ class DecodeWorker:
                 transfer.cancel()
             else:
                 # A prefill rank that owes us nothing ignores a refusal, but is done once asked.
-                self._receiver.claim(id, sources, self._settings.timeout)
-                self._receiver.reject(id, "decode does not want it", sources)
+                self.receiver.claim(id, sources, self._settings.timeout)
+                self.receiver.reject(id, "decode does not want it", sources)
 
     def _forget_claim(self, key: TransferKey) -> None:
         self._claims.remove(key.name)

@@ -16,6 +16,18 @@ def check(cache_config: Any) -> None:
             )
 
 
+def check_sharing(config: Any, cache_config: Any) -> None:
+    """Raise ValueError for an engine whose prefix cache does not have all that a peer needs."""
+    if not config.cache_config.enable_prefix_caching:
+        raise ValueError("share_prefixes needs vLLM's prefix cache: pass --enable-prefix-caching")
+    for group in cache_config.transfer_groups:
+        if group.prefix_replay_tokens or not group.prefix_cacheable:
+            raise ValueError(
+                "share_prefixes does not support this model, as vLLM keeps the blocks of its "
+                f"{group.manager_cls.__name__} out of the prefix cache"
+            )
+
+
 def cp_size(config: Any, group: Any) -> int:
     """How many ranks divide the tokens of one of vLLM's cache groups."""
     return int(config.parallel_config.decode_context_parallel_size) if group.dcp_sharded else 1

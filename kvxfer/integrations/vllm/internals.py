@@ -58,12 +58,42 @@ class Engine:
     def __init__(self, connector: Any, kv_cache_manager: Any) -> None:
         self.core = require("EngineCore")
         self._scheduler = require("SchedulerInterface")
-        self._manager = kv_cache_manager
+        self.manager = kv_cache_manager
         self._beside_others = self._scheduler.connector is not connector
 
     @property
     def paused(self) -> bool:
         return bool(self._scheduler.pause_state.name != "UNPAUSED")
+
+    @property
+    def resting(self) -> bool:
+        """Whether it is paused, asleep or shutting down, and so takes on nothing for its peers."""
+        state = getattr(self.core, "shutdown_state", None)
+        return self.paused or (state is not None and state.name != "RUNNING")
+
+    @property
+    def block_size(self) -> int:
+        """The tokens that are whole blocks in every cache group."""
+        return int(self._scheduler.block_size)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._scheduler.has_unfinished_requests())
+
+    def wake(self) -> None:
+        """From any thread: have an idle engine look whether a connector has work.
+
+        One in a program's own process has no loop, and steps only when the program calls it.
+        """
+        from vllm.v1.engine import EngineCoreRequestType
+
+        if queue := getattr(self.core, "input_queue", None):
+            queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def around_steps(self, before: Callable[[], None], after: Callable[..., None]) -> None:
+        """Call `before` as vLLM begins to schedule a step, and `after` with it once it has run."""
+        watch(self.manager, "new_step_starts", before)
+        watch(self._scheduler, "update_from_output", after)
 
     @property
     def has_loaded_waiting(self) -> bool:
@@ -100,10 +130,10 @@ class Engine:
         if self._beside_others:
             log.warning(_STORE_NEEDS_WHOLE_BLOCKS, printable(request.request_id))
             return False
-        cached = self._manager.coordinator.single_type_managers[table].num_cached_block
+        cached = self.manager.coordinator.single_type_managers[table].num_cached_block
         cached[request.request_id] = max(cached.get(request.request_id, 0), index + 1)
         return True
 
     def forget_prefixes(self) -> None:
         """Unlike vLLM's own reset, this works while blocks are in use."""
-        self._manager.evict_blocks(set(range(self._manager.block_pool.num_gpu_blocks)))
+        self.manager.evict_blocks(set(range(self.manager.block_pool.num_gpu_blocks)))

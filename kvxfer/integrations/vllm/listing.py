@@ -18,8 +18,8 @@ class Listing:
         self._config, self._settings = config, settings
         self._server: bootstrap.Bootstrap | None = None
 
-    def publish(self, workers: Sequence[str]) -> None:
-        """Called at start, and again after sleep."""
+    def publish(self, workers: Sequence[str], prefixes: str | None = None) -> None:
+        """Called at start, and again after sleep. At `prefixes`, the engine shares those."""
         settings, parallel, rank = self._settings, self._config.parallel_config, self._dp_rank()
         # The ranks of one server share vLLM's random engine id, but for its suffix.
         key = re.sub(r"(_dp\d+)+$", "", self._config.kv_transfer_config.engine_id)
@@ -30,7 +30,7 @@ class Listing:
         )
         if rank == 0:
             self._server = self._server or bootstrap.Bootstrap(host, port, key, settings.keys)
-            self._server.add(0, workers, held_back(self._config))
+            self._server.add(0, workers, held_back(self._config), prefixes)
         else:
             if is_wildcard(host) and parallel.local_engines_only:
                 host = "localhost"
@@ -46,6 +46,7 @@ class Listing:
                 workers,
                 secrets=settings.keys,
                 held_back=held_back(self._config),
+                prefixes=prefixes,
             )
         self.prefill = Prefill(advertised, port, bootstrap.engine_id(rank))
 

@@ -118,6 +118,11 @@ def read_key(request: Any, transfer_id: str, held_back: int = 1) -> TransferKey:
     return TransferKey(f"{transfer_id}/{index}", num_tokens, adapter=request.lora_request)
 
 
+def prefix_key(id: str, name: bytes, num_tokens: int, model: Contents, adapter: Any) -> TransferKey:
+    """For a shared prefix. It has only one attempt, whose id is the key's name."""
+    return TransferKey(id, num_tokens, name, {**model, "prefix": {"name": name.hex()}}, adapter)
+
+
 def read_priority(request: Any) -> int:
     """In vLLM a lower number goes first, and in kvxfer a higher one."""
     return max(MIN_PRIORITY, min(-int(request.priority), MAX_PRIORITY))

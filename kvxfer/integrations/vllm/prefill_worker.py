@@ -56,12 +56,12 @@ class PrefillWorker:
         """Start, or start again on the same port after `close`."""
         listen = format_address(self._settings.host, self._port)
         options = Options(listen, registry=self._registry, by_content=True, **self._settings.common)
-        self._sender = SendingEndpoint(self._layout.cache, options, self._unclaimed.note)
-        self.address = self._sender.address
+        self.sender = SendingEndpoint(self._layout.cache, options, self._unclaimed.note)
+        self.address = self.sender.address
         self._port = self._port or parse_address(self.address)[1]
 
     def close(self) -> None:
-        self._sender.close()
+        self.sender.close()
         self._collect()
 
     @property
@@ -80,7 +80,7 @@ class PrefillWorker:
                 continue
             if transfer is None or not _interrupt(transfer):
                 # It ended by itself, so decode is not going to ask again.
-                self._sender.reject(chunk.key.second_id, "the first attempt had ended")
+                self.sender.reject(chunk.key.second_id, "the first attempt had ended")
 
     def begin(self, step: Step) -> None:
         """Start a step's sends, before its forward pass."""
@@ -89,14 +89,14 @@ class PrefillWorker:
             self._unfinished.add(request, key)
         for key in self._unfinished.due():
             for id in (key.first_id, key.second_id):
-                self._sender.keep(id, self._settings.timeout)
+                self.sender.keep(id, self._settings.timeout)
         for request, key in step.withdrawn:
             self._unfinished.remove(request)
             _, transfer = self._sends.get(request, (None, None))
             why = "prefill aborted the request, or has nothing for it"
-            self._sender.reject(key.second_id, why)
+            self.sender.reject(key.second_id, why)
             if transfer is None:
-                self._sender.reject(key.first_id, why)
+                self.sender.reject(key.first_id, why)
             else:
                 transfer.cancel()
         computed: list[Transfer] = []
@@ -105,7 +105,7 @@ class PrefillWorker:
                 (computed if chunk.computed else self._computing).append(transfer)
         if computed:
             for layer in self._layout.layers.values():
-                self._sender.progress.publish(layer, slots_of(computed))
+                self.sender.progress.publish(layer, slots_of(computed))
         if self._computing:
             self._layers_due = dict(self._layout.layers)
         for request in step.held:
@@ -113,12 +113,12 @@ class PrefillWorker:
         for request in step.evicted:
             if transfer := self._sends.get(request, (None, None))[1]:
                 full = TransferError("limit", "prefill could hold the cache no longer")
-                self._sender.cancel(transfer, full)
+                self.sender.cancel(transfer, full)
 
     def save(self, name: str) -> None:
         """Publish a layer whose writes for this step have all been queued."""
         if (layer := self._layers_due.pop(name, None)) is not None:
-            self._sender.progress.publish(layer, slots_of(self._computing))
+            self.sender.progress.publish(layer, slots_of(self._computing))
 
     def end(self) -> None:
         """Publish the layers that had no hook: states, indexers, or all of a replayed graph."""
@@ -141,9 +141,9 @@ class PrefillWorker:
             self._look_at = time.monotonic() + _LOOK_SECONDS
             for request in self._unclaimed.take():
                 chunk, transfer = self._sends.get(request, (None, None))
-                if chunk and self._sender.failure(chunk.key.whole_request.first_id):
+                if chunk and self.sender.failure(chunk.key.whole_request.first_id):
                     report.refused.append(request)
-                elif transfer and self._sender.claimed(transfer.id):
+                elif transfer and self.sender.claimed(transfer.id):
                     report.claimed.append(request)
             for request in report.refused + report.claimed:
                 self._unclaimed.remove(request)
@@ -159,8 +159,9 @@ class PrefillWorker:
             self._free.add(request)
 
     def _collect(self) -> None:
-        for ended in self._sender.finished():
-            if ended.error and ended.error.reason not in ("cancelled", "rejected"):
+        for ended in self.sender.finished():
+            is_own = ended.id.endswith(("/1", "/2"))  # a shared prefix's fetcher reports on that
+            if is_own and ended.error and ended.error.reason not in ("cancelled", "rejected"):
                 log.warning("%s was not sent: %s", ended.id, ended.error)
             if (request := self._awaited.pop(ended, None)) is not None:
                 self._free.add(request)
@@ -171,19 +172,19 @@ class PrefillWorker:
         earlier, transfer = self._sends.get(chunk.request, (None, None))
         try:
             if earlier is None:
-                id, pool = key.second_id if chunk.second else key.first_id, self._sender.pool
+                id, pool = key.second_id if chunk.second else key.first_id, self.sender.pool
                 request = send_request(
                     pool, id, None, blocks, key.num_tokens, timeout, key.tag, chunk.upto
                 )
                 contents = key.all_contents(self._layout.contents, self._adapters)
                 request = request._replace(priority=chunk.priority, contents=contents)
-                transfer = self._sender.send(request)
+                transfer = self.sender.send(request)
             elif transfer is not None:
                 transfer.extend(blocks=blocks, upto=chunk.upto)
         except ValueError as error:
             log.warning("cannot send %s: %s", key.name, error)
             if transfer is not None:
-                self._sender.reject(key.second_id, str(error))
+                self.sender.reject(key.second_id, str(error))
                 _interrupt(transfer)
             transfer = None
         self._sends[chunk.request] = chunk, transfer

@@ -74,6 +74,11 @@ class Prompts:
         return media if media or features else {"none": ""}
 
 
+def prefix_context(adapter: str | None, cache_salt: str | None) -> bytes:
+    """What a shared prefix's name has of its request, beside the tokens and media."""
+    return ascii(("vLLM", adapter, cache_salt or None)).encode()
+
+
 def lacks_media(request: Any) -> bool:
     """Whether decode has only the tokens of a prompt with media, and so cannot compute it."""
     relayed = asks(request, "remote_media") and not asks(request, "do_remote_decode")

@@ -1,15 +1,17 @@
-"""The connector's part in vLLM's scheduler: it joins prefill's and decode's decisions."""
+"""The connector's part in vLLM's scheduler: it joins the decisions of its roles."""
 
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from prometheus_client import CollectorRegistry
 from vllm.v1.request import RequestStatus
 
 from kvxfer.errors import printable
+from kvxfer.integrations.common import bootstrap
 from kvxfer.integrations.common.directory import Directory
 from kvxfer.integrations.vllm import engine
 from kvxfer.integrations.vllm.decode_scheduler import DecodeScheduler
@@ -18,6 +20,7 @@ from kvxfer.integrations.vllm.internals import Engine
 from kvxfer.integrations.vllm.model import Model
 from kvxfer.integrations.vllm.params import Prefill, asks
 from kvxfer.integrations.vllm.prefill_scheduler import PrefillScheduler
+from kvxfer.integrations.vllm.prefix_scheduler import PrefixScheduler
 from kvxfer.integrations.vllm.prompts import Prompts, lacks_media
 from kvxfer.integrations.vllm.settings import Settings
 from kvxfer.integrations.vllm.step import Report, Step, Tables
@@ -35,6 +38,9 @@ class Scheduler:
 
     def __init__(self, config: Any, cache_config: Any, settings: Settings, host: Engine) -> None:
         self._config, self._cache_config, self._host = config, cache_config, host
+        self._settings = settings
+        self.prefixes: PrefixScheduler | None = None
+        """From `share` on."""
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
         background = ThreadPoolExecutor(2, "kvxfer-hash")
@@ -52,7 +58,7 @@ class Scheduler:
             held_back=engine.held_back(config),
         )
         self._decode = DecodeScheduler(
-            Directory(settings),
+            Directory(settings, on_found=self._prefill_found),
             describe,
             host,
             config.parallel_config.world_size,
@@ -64,7 +70,21 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return self._decode.busy
+        return self._decode.busy or bool(self.prefixes and self.prefixes.busy)
+
+    def share(self, workers: Sequence[str], registry: CollectorRegistry) -> PrefixScheduler:
+        """Share prefixes, now that the workers listen. They keep their ports through a sleep."""
+        self.prefixes = self.prefixes or PrefixScheduler(
+            self._config,
+            self._cache_config,
+            self._settings,
+            self._host,
+            self._model,
+            self._model_changed,
+            workers,
+            registry,
+        )
+        return self.prefixes
 
     def add(self, request: Any) -> None:
         if self._consumes and asks(request, "do_remote_prefill"):
@@ -73,6 +93,8 @@ class Scheduler:
             request.max_tokens = 1  # more would change blocks that are being sent
             if engine.drops_tokens(self._cache_config):
                 engine.drop_last_tokens(self._config, self._cache_config, request)
+        if self.prefixes:
+            self.prefixes.add(request)
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         if self._model_changed():
@@ -88,6 +110,8 @@ class Scheduler:
             log.warning("request %s has lost its cache, and has no media to compute it from", name)
             self._host.fail(request)
             return None
+        if count == 0 and self.prefixes and request.request_id not in self._decode.waiting:
+            count = self.prefixes.match(request, local_tokens)
         self._asked_in_vain = count is not None
         return count
 
@@ -96,6 +120,8 @@ class Scheduler:
         if request.request_id in self._decode.waiting:
             self._decode.start(request, blocks.get_block_ids(), num_tokens)
             request.kv_transfer_params["do_remote_prefill"] = False  # vLLM reads it too
+        elif self.prefixes:
+            self.prefixes.fetcher.start(request, blocks.get_block_ids, num_tokens)
 
     def plan(self, output: Any) -> Step:
         scheduled, preempted = output.num_scheduled_tokens, output.preempted_req_ids or ()
@@ -109,7 +135,11 @@ class Scheduler:
         tables = output.kv_connector_block_state.get_block_ids
         step = self._prefill.plan(scheduled, preempted, tables, short, stuck)
         self._decode.plan(step, short or paused)
-        step.awaits_loads = self._decode.loading and not (scheduled or paused)
+        loading = self._decode.loading
+        if self.prefixes:
+            self.prefixes.plan(step, output, short or paused)
+            loading |= self.prefixes.fetcher.loading
+        step.awaits_loads = loading and not (scheduled or paused)
         return step
 
     def update(self, report: Report, sent: Iterable[str], loaded: Collection[str]) -> None:
@@ -117,17 +147,25 @@ class Scheduler:
             self._model_changed()  # now, as the next step runs these requests without asking us
         self._prefill.update(report, sent)
         self._decode.update(report, loaded)
+        if self.prefixes:
+            self.prefixes.update(report, loaded)
 
     def finish(
         self, request: Any, tables: Tables, prefill: Prefill | None
     ) -> tuple[bool, dict[str, Any] | None]:
         """Return whether vLLM must keep the request's blocks, and what to tell the router."""
         self._decode.finish(request.request_id)
+        if self.prefixes:
+            self.prefixes.finish(request)
         completed, answer = request.status not in _NOT_COMPUTED, None
         if completed and prefill:
             tp_size = self._config.parallel_config.tensor_parallel_size
             answer = self._prefill.answer(request, prefill, tp_size)
         return self._prefill.finish(request, tables, completed), answer
+
+    def _prefill_found(self, prefill: bootstrap.Engine) -> None:
+        if self.prefixes:
+            self.prefixes.link(prefill)
 
     def _model_changed(self) -> bool:
         if not (concerns := self._model.refresh()):
@@ -136,4 +174,6 @@ class Scheduler:
         self._host.forget_prefixes()
         self._prefill.model_changed(concerns)
         self._decode.model_changed(concerns)
+        if self.prefixes:
+            self.prefixes.model_changed(concerns)
         return True

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
+from kvxfer.errors import TransferError
 from kvxfer.integrations.vllm.params import TransferKey
 
 Tables = Sequence[Sequence[int]]
@@ -44,6 +45,32 @@ class Claim(NamedTuple):
     sources: Sequence[str]
 
 
+class PrefixMove(NamedTuple):
+    """A shared prefix, and its blocks in this engine."""
+
+    key: TransferKey
+    tables: Tables
+    timeout: float
+
+
+class PrefixLoad(NamedTuple):
+    request: str
+    move: PrefixMove
+    skip: int
+    sources: Sequence[str]
+    """Empty for a load that cannot start, and only has to end."""
+
+
+class PrefixEnd(NamedTuple):
+    """How a shared prefix's transfer has ended at one worker."""
+
+    id: str
+    error: TransferError | None
+    request: str | None = None
+    partial: Sequence[tuple[int, int]] = ()
+    """As in `Report`."""
+
+
 @dataclass
 class Step:
     # Prefill. Requests are named by vLLM's ids.
@@ -66,6 +93,11 @@ class Step:
     """Requests that wait for a load which cannot start."""
     declined: list[tuple[TransferKey, Sequence[str]]] = field(default_factory=list)
     """Caches that are no longer wanted, and their sources."""
+    # Shared prefixes. `recalled` and `abandoned` have the ids of those that are to be cancelled.
+    served: list[PrefixMove] = field(default_factory=list)
+    recalled: list[str] = field(default_factory=list)
+    fetched: list[PrefixLoad] = field(default_factory=list)
+    abandoned: list[str] = field(default_factory=list)
     awaits_loads: bool = False
     """The step computes nothing, so all its time delays the first token of a loading request."""
 
@@ -87,6 +119,9 @@ class Report:
     """Loads that found no cache, though nothing has failed. Decode computes these prompts."""
     partial: list[tuple[str, int, int]] = field(default_factory=list)
     """Blocks that a load has filled only in part: the request, the table, and the entry."""
+    # Shared prefixes.
+    served: list[PrefixEnd] = field(default_factory=list)
+    fetched: list[PrefixEnd] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

@@ -20,6 +20,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_channel(nb::module_& m);
 void bind_handshake(nb::module_& m);
+void bind_key_set(nb::module_& m);
 void bind_layout(nb::module_& m);
 void bind_block_counts(nb::module_& m);
 void bind_local_socket(nb::module_& m);

@@ -83,7 +83,7 @@ NB_MODULE(_core, m) {
   for (auto bind :
        {bind_events, bind_device, bind_progress, bind_planner, bind_workers, bind_channel,
         bind_rdma, bind_layout, bind_messenger, bind_states, bind_handshake, bind_local_socket,
-        bind_block_counts, bind_lock, bind_with_block}) {
+        bind_block_counts, bind_key_set, bind_lock, bind_with_block}) {
     bind(m);
   }
 }

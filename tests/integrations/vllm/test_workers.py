@@ -442,7 +442,7 @@ def test_caches_as_gpu_back_ends_make_them_move_between_processes(device, transp
 @pytest.mark.parametrize(("prefills", "decodes", "effective"), [(-4, 0, -4), (-4, 9, 9)])
 def test_a_requests_priority_reaches_the_workers(pair, prefills, decodes, effective):
     source, prefill, _, decode, load = pair
-    jobs = started_jobs(decode._receiver)
+    jobs = started_jobs(decode.receiver)
     decode.begin(Step(loads=[load._replace(priority=decodes)]))
     forward(prefill, chunks=[source.chunk(priority=prefills)])
     assert poll(decode) == ARRIVED

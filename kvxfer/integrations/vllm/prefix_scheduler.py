@@ -1,0 +1,197 @@
+"""`share_prefixes` in vLLM's scheduler: it joins the index, the holder and the fetcher."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+
+from kvxfer import PrefixSharing
+from kvxfer.control.address import format_address
+from kvxfer.integrations.common import bootstrap
+from kvxfer.integrations.vllm import engine
+from kvxfer.integrations.vllm.internals import Engine
+from kvxfer.integrations.vllm.model import Model
+from kvxfer.integrations.vllm.prefix_fetcher import PrefixFetcher
+from kvxfer.integrations.vllm.prefix_holder import PrefixHolder
+from kvxfer.integrations.vllm.prefix_index import Named, PrefixIndex, name_request
+from kvxfer.integrations.vllm.settings import Settings
+from kvxfer.integrations.vllm.step import Report, Step
+from kvxfer.integrations.vllm.step_times import StepTimes
+from kvxfer.prefixes.sharing import set_model
+from kvxfer.protocol.contents import Contents
+
+_REPORT_SECONDS = 1.0
+
+
+class PrefixScheduler:
+    """Used on the engine's thread, but for `link`.
+
+    workers: the addresses of this engine's workers.
+    check_model: notices a change of weights, and then calls `model_changed`.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        cache_config: Any,
+        settings: Settings,
+        host: Engine,
+        model: Model,
+        check_model: Callable[[], object],
+        workers: Sequence[str],
+        registry: CollectorRegistry,
+    ) -> None:
+        self._host, self._model, self._check_model = host, model, check_model
+        self._lookahead = int(config.num_hash_lookahead_tokens)
+        self._is_sparse = engine.drops_tokens(cache_config)
+        self._requests: dict[str, Named] = {}
+        self._fresh: set[str] = set()  # of those: the ones that have not been looked up
+        self._growing: list[str] = []  # the ones of whose prompts the last step had a part
+        self._has_news = self._started = self._starved = False
+        self._changed_at = math.inf  # since when the metrics have had something to report
+        parallel, unit = config.parallel_config, host.block_size
+        port = settings.prefix_port and settings.prefix_port + (
+            parallel.data_parallel_rank_local or 0
+        )
+        self._sharing = PrefixSharing(
+            list(workers),
+            unit,
+            listen=format_address(settings.host, port),
+            peers=settings.prefix_addresses,
+            timeout=settings.prefix_timeout,
+            may_dial=settings.may_dial,
+            on_news=self._on_news,
+            secret=settings.common["secret"],
+            insecure=settings.insecure,
+            network=settings.network,
+            registry=registry,
+        )
+        self.address = self._sharing.address
+        self._index = PrefixIndex(host.manager, unit, self._sharing)
+        self._times = StepTimes(self._sharing.computed)
+        self._holder = PrefixHolder(host.manager.block_pool, self._index.find, parallel.world_size)
+        self.fetcher = PrefixFetcher(host, self._times)
+        host.around_steps(self._serve, self._times.ended)
+        self._started = True
+
+    @property
+    def busy(self) -> bool:
+        """Whether the engine must step, even if it has no request."""
+        return self._holder.busy or (self._has_news and not self._host.resting)
+
+    def close(self) -> None:
+        self._sharing.close()
+
+    def link(self, prefill: bootstrap.Engine) -> None:
+        """A request has named this prefill."""
+        if prefill.prefixes:
+            with suppress(ValueError):
+                self._sharing.link(prefill.prefixes)
+
+    def add(self, request: Any) -> None:
+        if named := name_request(request, self._lookahead):
+            self._requests[request.request_id] = named
+            self._fresh.add(request.request_id)
+
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        """For a request that would be computed. It is looked up once, when it is first in line."""
+        if (name := request.request_id) in self._fresh:
+            self._fresh.remove(name)
+            reads = not (request.skip_reading_external_kv or request.num_preemptions)
+            if reads and (model := self._tell_model()):
+                _, names, limit = self._requests[name]
+                limit = min(limit, request.num_tokens - max(self._lookahead, 1))
+                fetch = self._sharing.find(
+                    names, local_tokens, max(limit, 0), confirm=self._is_sparse
+                )
+                if fetch:
+                    self.fetcher.add(request, fetch, self._model.wanted(model))
+                self._note_change()
+        return self.fetcher.match(request, local_tokens)
+
+    def can_free_blocks(self) -> bool:
+        """vLLM asks this before it would preempt a request, so the blocks are wanted now."""
+        self._starved |= self._holder.busy
+        return self._holder.busy
+
+    def plan(self, step: Step, output: Any, short: bool) -> None:
+        """`short`: the engine lacks blocks, or is pausing."""
+        self._index.withdraw_evicted()
+        # One step late, so that the GPU's work on a prompt hides the time that naming it takes.
+        for named in filter(None, map(self._requests.get, self._growing)):
+            self._offer(named)
+        self._growing = [
+            name
+            for name in output.num_scheduled_tokens
+            if (each := self._requests.get(name))
+            and each.request.num_computed_tokens < each.request.num_prompt_tokens
+        ]
+        self._holder.plan(step, short or self._starved)
+        self._starved = False
+        self.fetcher.plan(step)
+        self._times.planned(output)
+
+    def update(self, report: Report, loaded: Collection[str]) -> None:
+        if report.served or report.fetched or loaded:
+            self._holder.update(report.served)
+            self.fetcher.update(report.fetched, loaded)
+            self._note_change()
+
+    def finish(self, request: Any) -> None:
+        self._fresh.discard(request.request_id)
+        self.fetcher.finish(request.request_id)
+        if named := self._requests.pop(request.request_id, None):
+            self._offer(named)  # now, as the next turn may follow its answer at once
+        self._note_change()
+
+    def model_changed(self, concerns: Callable[[Any], bool]) -> None:
+        self.fetcher.model_changed(concerns)
+        for name, named in list(self._requests.items()):
+            if named.request.num_computed_tokens and concerns(named.request):
+                del self._requests[name]  # two models will have made its cache
+                self._fresh.discard(name)
+        self._tell_model()
+
+    def report_due(self) -> bool:
+        """Whether to collect the metrics: in the last step, which delays no token, or a second on."""
+        is_last = not (self._times.computing or self._host.has_requests)
+        if time.monotonic() < self._changed_at + (0 if is_last else _REPORT_SECONDS):
+            return False
+        self._changed_at = math.inf
+        return True
+
+    def _offer(self, named: Named) -> None:
+        self._tell_model()
+        self._index.add(named)
+
+    def _tell_model(self) -> Contents | None:
+        if model := self._model.contents:
+            set_model(self._sharing, model, self._model.wanted(model))
+        return model
+
+    def _note_change(self) -> None:
+        self._changed_at = min(self._changed_at, time.monotonic())
+
+    def _serve(self) -> None:
+        if not self._has_news:
+            return
+        self._has_news = False
+        self._note_change()
+        if not (asks := self._sharing.asks()):
+            return
+        if not (resting := self._host.resting):
+            self._check_model()
+        for ask in asks:
+            self._holder.serve(ask, None if resting else self._model.contents)
+
+    def _on_news(self) -> None:
+        """On the thread of the links."""
+        self._has_news = True
+        if not self._host.resting:
+            self._host.wake()
+        elif self._started:
+            for ask in self._sharing.asks():
+                ask.refuse()

@@ -1,0 +1,1 @@
+"""Engines tell each other which prefixes they hold, and agree on fetching them."""

@@ -74,7 +74,7 @@ class PrefixMetrics:
         *("fetched", "no_peers", "not_held", "holder_unusable", "computing_quicker"),
         *("refused", "failed", "unneeded"),
     )
-    ASKS = ("served", "evicted", "busy", "failed")
+    ASKS = ("served", "evicted", "busy", "cancelled", "failed")
 
     def __init__(self, make: Callable[..., Any]) -> None:
         self._make, self._shown = make, False

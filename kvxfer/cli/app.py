@@ -8,6 +8,7 @@ import typer
 from kvxfer.cli import (
     bench_engines,
     bench_kernels,
+    bench_prefixes,
     bench_rdma,
     bench_transfer,
     daemons,
@@ -59,6 +60,8 @@ app.command()(doctor.doctor)
 app.command()(install_pyverbs.install_pyverbs)
 bench.command()(bench_engines.ttft)
 bench.command()(bench_engines.itl)
+bench.command()(bench_prefixes.prefixes)
+bench.command()(bench_prefixes.lookup)
 bench.command()(bench_transfer.transfer)
 bench.command()(bench_transfer.reference)
 bench.command()(bench_transfer.prompt)

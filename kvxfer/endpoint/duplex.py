@@ -55,6 +55,10 @@ class DuplexEndpoint(SendingEndpoint):
     def healthy(self) -> bool:
         return super().healthy and self.receiving.healthy
 
+    @property
+    def draining(self) -> bool:
+        return super().draining or self.receiving.draining
+
     def drain(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         self.receiving.drain(0)

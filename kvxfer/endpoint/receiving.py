@@ -45,7 +45,9 @@ class ReceivingEndpoint(LocalEndpoint[ReceiveMachine]):
     def expect(self, request: ExpectRequest, gated: bool | None = None) -> Transfer:
         """If `gated`, nothing is written until `open_gate`. None lets the stream decide."""
         if not (request.source or self.address or self._accept):
-            raise ValueError("expect needs `source`, as the Receiver was made with listen=None")
+            raise ValueError(
+                "expect needs `source`, as no sender can dial a Duplex, or with listen=None"
+            )
         return self._begin(self._expect, request, gated)
 
     def open_gate(self, transfer: Transfer) -> None:

@@ -10,6 +10,7 @@ from kvxfer.prefixes.link import Link
 from kvxfer.util import checks
 
 _LONGEST_SECONDS = 30.0  # that a peer can keep blocks pinned
+_OUTCOMES = {"limit": "busy", "cancelled": "cancelled"}
 
 
 class Ask:
@@ -62,11 +63,13 @@ class Ask:
 
     def finish(self, error: TransferError | None = None) -> None:
         """Say how the transfer ended. `error` is that of any rank."""
+        if error is not None:
+            checks.instance("error", error, TransferError)
         if self._pinned:
             self._pinned = False
             self._metrics.pinned.dec(self.num_tokens)
             self._metrics.tokens.labels("served").inc(0 if error else self._moved)
-            outcome = "served" if not error else "busy" if error.reason == "limit" else "failed"
+            outcome = _OUTCOMES.get(error.reason, "failed") if error else "served"
             self._metrics.asks.labels(outcome).inc()
 
     @property

@@ -70,7 +70,7 @@ class Fetch:
     def __init__(
         self, fetcher: Fetcher, names: PrefixNames, have: int, offers: dict[Link, int], ask: bool
     ) -> None:
-        self.id = f"prefix/{os.urandom(12).hex()}"
+        self.id = messages.ID_PREFIX + os.urandom(12).hex()
         """The transfer's id."""
         self.name = b""
         """The prefix's name."""
@@ -100,14 +100,22 @@ class Fetch:
         Read the other fields once it is false. `num_tokens` is then 0 if there is nothing to fetch.
         """
         with self._fetcher.reactor:
-            now = time.monotonic()
-            late = [link for link in self._asked if link not in self._answers]
-            if now < self._since + self._fetcher.timeout and not all(link.silent for link in late):
+            if not self._asked:
+                return False
+            now, fetcher, asked = time.monotonic(), self._fetcher, self._asked
+            offers = {link: min(length, asked[link]) for link, length in self._answers.items()}
+            worth, outcome = fetcher.rank(offers, self._have)
+            best = offers[worth[0]] if worth else 0
+            late = [link for link in asked if link not in offers and asked[link] > best]
+            if now < self._since + fetcher.timeout and not all(link.silent for link in late):
                 return True
-            if self._asked:
-                for link in late:
-                    link.times.failed(now)
-                self._confirm(bool(late))
+            for link in late:
+                link.times.failed(now)
+            self._asked, self._answers = {}, {}
+            if worth:
+                self._choose(worth[0], best)
+            else:
+                self._count("failed" if late else outcome)
             return False
 
     @property
@@ -139,6 +147,10 @@ class Fetch:
         error: the transfer's, on any rank. A holder that has failed is left alone for a while.
         seconds: what the fetch has cost, if that is less than the time since `start`.
         """
+        if error is not None:
+            checks.instance("error", error, TransferError)
+        if seconds is not None and seconds != 0:
+            seconds = checks.seconds("seconds", seconds)
         with self._fetcher.reactor:
             link, now, tokens = self._link, time.monotonic(), self.num_tokens - self._have
             if self._finished or not (link and self._started):
@@ -164,15 +176,6 @@ class Fetch:
 
     def _refused(self, link: Link) -> bool:
         return self._answers.get(link, self.num_tokens) != self.num_tokens
-
-    def _confirm(self, some_late: bool) -> None:
-        asked, answers, self._asked, self._answers = self._asked, self._answers, {}, {}
-        offers = {link: min(length, asked[link]) for link, length in answers.items()}
-        worth, outcome = self._fetcher.rank(offers, self._have)
-        if worth:
-            self._choose(worth[0], offers[worth[0]])
-        else:
-            self._count("failed" if some_late else outcome)
 
     def _choose(self, link: Link, length: int) -> None:
         self._link, self.num_tokens, self.source = link, length, list(link.about.workers)

@@ -13,6 +13,7 @@ from kvxfer.control.auth import Key
 from kvxfer.control.connection import HEARTBEAT_SECONDS, Connection
 from kvxfer.control.manager import ConnectionManager
 from kvxfer.control.reactor import Reactor
+from kvxfer.endpoint.arguments import read_addresses
 from kvxfer.errors import TransferError, printable
 from kvxfer.metrics import Metrics
 from kvxfer.native import _core
@@ -70,7 +71,11 @@ class Fleet:
         self._closed = self._ending = False
         self.reactor = Reactor(self._crashed)
         hello = own_hello(messages.ROLE)
-        self._manager = ConnectionManager(self.reactor, place.keys, place.peer_timeout, hello)
+        try:
+            self._manager = ConnectionManager(self.reactor, place.keys, place.peer_timeout, hello)
+        except BaseException:
+            self.reactor.stop(lambda: None)
+            raise
         self._dialing = Dialing(place.peers, place.may_dial, self._dial, self)
 
     def __contains__(self, engine: object) -> bool:
@@ -118,6 +123,7 @@ class Fleet:
         keys = b"".join(changes)
         self._keys.update(*((keys, b"") if held else (b"", keys)))
         if self._closed or not self.links:
+            self._changes.clear()  # a new link gets all the keys, and these would be outdated
             return
         self._changes |= changes
         now = time.monotonic()
@@ -162,8 +168,7 @@ class Fleet:
             log.log(level, "%s shares prefixes no more: %s", link.connection.address, error)
 
     def _described(self, link: Link, about: messages.Describe) -> None:
-        for worker in about.workers:
-            parse_address(worker)
+        read_addresses("workers", about.workers)
         first, link.engine, link.about = not link.engine, link.engine or about.engine, about
         if first and not self._adopt(link, about.engine):
             return
@@ -217,7 +222,8 @@ class Fleet:
 
     def _refused(self, address: str, error: TransferError) -> None:
         self._metrics.refused.labels(error.reason).inc()
-        log.warning("refused %s: %s", address, error, extra={"peer": address})
+        if not self._closed:
+            log.warning("refused %s: %s", address, error, extra={"peer": address})
 
     def _tick(self) -> None:
         if not self._closed:

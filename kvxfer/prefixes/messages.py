@@ -6,11 +6,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvxfer.protocol.contents import Contents
-from kvxfer.protocol.messages import Count, Id, Seconds, Tokens
+from kvxfer.protocol.messages import Count, Seconds, Tokens
 from kvxfer.util.limits import MAX_PEERS
 
 ROLE = "prefixes"
 """In the hello of both."""
+ID_PREFIX = "prefix/"
+"""Keeps the ids that peers choose apart from an engine's own."""
 
 
 class Body(Struct, tag_field="op", tag=str.lower, omit_defaults=True):
@@ -37,7 +39,7 @@ class Request(Body):
     name: Annotated[bytes, Meta(min_length=32, max_length=32)]
     tokens: Tokens
     seconds: Seconds
-    id: Id | None = None
+    id: Annotated[str, Meta(pattern=f"^{ID_PREFIX}[0-9a-f]{{1,64}}\\Z")] | None = None
     skip: Count = 0
 
 

@@ -35,17 +35,23 @@ class PrefixNames:
     ) -> None:
         checks.instance("context", context, bytes)
         self._lookahead = checks.integer("lookahead", lookahead, 0, MAX_TOKENS)
+        if not (hasattr(tokens, "__len__") and hasattr(tokens, "__getitem__")):
+            raise ValueError(f"tokens must be a sequence, not {tokens!r:.80}")
         self._tokens, self._read = tokens, array("I")
         start = hashlib.sha256(b"kvxfer prefix %d %d %b" % (self._lookahead, len(context), context))
         self._states, self._lengths = {0: start}, [0]  # by how many tokens they have hashed
         self._offsets: list[int] = []
         self._media = [b""]  # for each count of them, a digest of the first so many
-        for offset, data in sorted(media):
-            checks.instance("a digest of media", data, bytes)
-            self._offsets.append(checks.integer("a position of media", offset, 0, MAX_TOKENS))
+        for offset, data in sorted(map(_read_item, checks.sequence("media", media))):
+            self._offsets.append(offset)
             self._media.append(
                 hashlib.sha256(b"%b %d %b" % (self._media[-1], offset, data)).digest()
             )
+
+    @property
+    def longest(self) -> int:
+        """The length of the longest prefix that has a name so far."""
+        return max(min(len(self._tokens), MAX_TOKENS) - self._lookahead, 0)
 
     def name(self, num_tokens: int) -> bytes:
         """Return the name of the first `num_tokens` tokens."""
@@ -83,3 +89,10 @@ class PrefixNames:
             raise ValueError(f"tokens must be integers from 0 to 2**32 - 1: {error}") from None
         if end > len(self._read):
             raise ValueError(f"that name needs {end} tokens, but there are {len(self._read)}")
+
+
+def _read_item(item: object) -> tuple[int, bytes]:
+    pair = checks.sequence("each of media", item)
+    if len(pair) != 2 or not isinstance(pair[1], bytes):
+        raise ValueError(f"each of media must be a position and bytes, not {item!r:.80}")
+    return checks.integer("a position of media", pair[0], 0, MAX_TOKENS), pair[1]

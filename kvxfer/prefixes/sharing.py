@@ -4,8 +4,9 @@ import atexit
 import logging
 import os
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Self
 
 from prometheus_client import CollectorRegistry
@@ -27,7 +28,7 @@ from kvxfer.prefixes.names import NAME_BYTES, PrefixNames
 from kvxfer.protocol.contents import Contents
 from kvxfer.settings import Network
 from kvxfer.util import checks
-from kvxfer.util.limits import MAX_TOKENS
+from kvxfer.util.limits import MAX_TOKENS, REMEMBERED
 from kvxfer.util.logs import Shielded
 
 log = Shielded(logging.getLogger("kvxfer"))
@@ -47,8 +48,9 @@ class PrefixSharing:
     peers: the "host:port" of engines to link with, whenever they are there. A name stands for all
         its addresses, which may include this engine's own. One link serves both engines.
     timeout: a fetch may take this many seconds longer than computing would have.
-    may_dial: says whether a host may be dialed, be it a peer's or that of a peer's ranks. By
-        default any may with a secret or `insecure`, and otherwise only loopback.
+    may_dial: says whether a host may be dialed, be it a peer's or that of a peer's ranks. It
+        gets names as well as IP addresses. By default any host may be dialed with a secret or
+        `insecure`, and otherwise only loopback.
     on_news: is called when an ask has come, or a peer has come or gone, so that an idle engine can
         wake. It runs on the thread that reads from all peers, and must not block.
     """
@@ -72,6 +74,7 @@ class PrefixSharing:
         keys = auth.load_keys(secret_from(secret, secret_file))
         protected = checks.flag("insecure", insecure) or bool(keys)
         checks.function("may_dial", may_dial := may_dial or (lambda h: protected or is_loopback(h)))
+        may_dial = partial(_allows, may_dial)
         checks.function("on_news", on_news := on_news or (lambda: None))
         checks.instance("network", network := network or Network(), Network)
         if registry is not None:
@@ -93,6 +96,7 @@ class PrefixSharing:
         self._metrics = metrics.prefixes
         self._metrics.show()
         self._asks: deque[Ask] = deque()
+        self._ids: OrderedDict[str, None] = OrderedDict()
         self._fleet = opened(lambda: Fleet(place, metrics, self._called, self._tell_news))
         self._lock = self._fleet.reactor
         self._fetcher = Fetcher(self._lock, self._metrics, timeout)
@@ -140,7 +144,8 @@ class PrefixSharing:
             needs this, as it cannot resume from every prefix that it offers. See `Fetch.pending`.
         """
         checks.instance("names", names, PrefixNames)
-        have, limit = checks.integer("have", have, 0), checks.integer("limit", limit, 0)
+        have = checks.integer("have", have, 0)
+        limit = min(checks.integer("limit", limit, 0), names.longest)
         with self._lock:
             began, known = time.monotonic(), dict[int, bytes]()
             links = self._fleet.links.values()
@@ -180,6 +185,12 @@ class PrefixSharing:
     def _called(self, link: Link, number: int, body: messages.Request | messages.Answer) -> None:
         if isinstance(body, messages.Answer):
             return self._fetcher.answered(link, number, body.tokens)
+        if body.id:
+            if body.id in self._ids:
+                raise ValueError("the id was used before")
+            self._ids[body.id] = None
+            if len(self._ids) > REMEMBERED:
+                self._ids.popitem(last=False)
         if len(self._asks) >= _MOST_ASKS:
             self._asks.popleft().refuse()
         self._asks.append(Ask(self._lock, self._metrics, link, number, body))
@@ -195,6 +206,14 @@ class PrefixSharing:
 def set_model(sharing: PrefixSharing, offered: Contents, wanted: Contents) -> None:
     """For the adapters that compare contents: fetch only from peers whose model is `wanted`."""
     sharing._lock.run(sharing._fleet.set_model, offered, wanted)  # noqa: SLF001
+
+
+def _allows(may_dial: Callable[[str], bool], host: str) -> bool:
+    try:
+        return bool(may_dial(host))
+    except Exception as error:
+        log.debug("may_dial(%r) failed, which counts as no: %r", host, error)
+        return False
 
 
 def _read_names(names: Iterable[bytes]) -> tuple[bytes, ...]:

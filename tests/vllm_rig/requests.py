@@ -56,6 +56,14 @@ def ask(server, body):
     return answer(send(server, body))
 
 
+def turn(server, body):
+    """Return the log-probabilities, and the prompt with the answer's tokens."""
+    code, text = read(send(server, body | {"return_token_ids": True}))
+    assert code == 200, text
+    (choice,) = json.loads(text)["choices"]
+    return _logprobs(choice), body["prompt"] + choice["token_ids"]
+
+
 def ask_all(server, bodies):
     with ThreadPoolExecutor(len(bodies)) as pool:
         return [v for values in pool.map(lambda body: ask(server, body), bodies) for v in values]

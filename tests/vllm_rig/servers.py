@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -126,6 +127,16 @@ class Engine(Forked):
     def drop_held_caches(self):
         self.post("/pause")  # to which they give way
         self.post("/resume")
+
+    def workers(self):
+        """The ids of its workers' processes."""
+        return {int(pid) for pid in re.findall(r"\(Worker\S* pid=(\d+)\)", self.log.read_text())}
+
+    def lookups(self, outcome):
+        return self.metric("kvxfer_prefix_lookups_total", outcome=outcome)
+
+    def wait_for_peers(self, count):
+        wait_until(lambda: self.metric("kvxfer_prefix_peers") == count, f"{self.log} is linked")
 
     @property
     def holds_blocks(self):

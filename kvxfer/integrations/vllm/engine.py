@@ -21,6 +21,11 @@ def check_sharing(config: Any, cache_config: Any) -> None:
     if not config.cache_config.enable_prefix_caching:
         raise ValueError("share_prefixes needs vLLM's prefix cache: pass --enable-prefix-caching")
     for group in cache_config.transfer_groups:
+        if group.manager_cls.__name__ == "SlidingWindowManager" and config.num_reprefillable_tokens:
+            raise ValueError(
+                "share_prefixes does not support a sliding window together with several modules "
+                "of multi-token prediction, as a hit in the prefix cache lacks some of its blocks"
+            )
         if group.prefix_replay_tokens or not group.prefix_cacheable:
             raise ValueError(
                 "share_prefixes does not support this model, as vLLM keeps the blocks of its "

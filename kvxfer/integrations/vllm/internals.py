@@ -7,7 +7,7 @@ reaching past that interface starts here.
 import functools
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvxfer.errors import SetupError, printable
@@ -66,6 +66,15 @@ class Engine:
         return bool(self._scheduler.pause_state.name != "UNPAUSED")
 
     @property
+    def frozen(self) -> bool:
+        """Whether it is paused with its requests kept, so that not even a loaded one runs."""
+        return bool(self._scheduler.pause_state.name == "PAUSED_ALL")
+
+    @property
+    def requests(self) -> Mapping[str, Any]:
+        return self._scheduler.requests  # type: ignore[no-any-return]
+
+    @property
     def resting(self) -> bool:
         """Whether it is paused, asleep or shutting down, and so takes on nothing for its peers."""
         state = getattr(self.core, "shutdown_state", None)
@@ -107,6 +116,11 @@ class Engine:
         """
         request.num_computed_tokens = 0
         self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    def release(self, request: Any) -> None:
+        """As `requeue`, for a load that has ended. The blocks are free at once."""
+        self.requeue(request)
+        self.manager.free(request)
 
     def set_aside(self, request: Any) -> bool:
         """Return whether a request has just lost its load, and is to be passed over once.

@@ -1,8 +1,9 @@
 """A fetcher's decisions: which requests wait for a peer's prefix, and which compute it."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from kvxfer import Fetch, TransferError
 from kvxfer.integrations.vllm.decode_scheduler import Blocks
@@ -12,7 +13,12 @@ from kvxfer.integrations.vllm.step import PrefixEnd, PrefixLoad, PrefixMove, Ste
 from kvxfer.integrations.vllm.step_times import StepTimes
 from kvxfer.protocol.contents import Contents
 
+log = logging.getLogger(__name__)
 _PARTIAL = "a sliding window needs a holder whose block size is a multiple of this server's"
+
+
+class Host(Blocks, Protocol):
+    def release(self, request: Any) -> None: ...
 
 
 @dataclass
@@ -21,6 +27,8 @@ class _Wanted:
     fetch: Fetch
     model: Contents
     skip: int = 0
+    leader: Any = None
+    """A request that was loading the same prefix, which may then be in the prefix cache."""
     # Once it loads.
     started: tuple[float, float] = (0, 0)
     unwanted: bool = False
@@ -32,18 +40,22 @@ class _Wanted:
 class PrefixFetcher:
     """vLLM never hears that a fetch has failed, so its policy for failed loads does not apply."""
 
-    def __init__(self, blocks: Blocks, times: StepTimes) -> None:
+    def __init__(self, blocks: Host, times: StepTimes) -> None:
         self._blocks, self._times = blocks, times
         # By vLLM's ids.
         self._waiting: dict[str, _Wanted] = {}
         self._loading: dict[str, _Wanted] = {}
         self._leaders: dict[bytes, Any] = {}  # the request that loads each prefix
-        self._arrived: list[Any] = []  # requests whose blocks vLLM is yet to cache
+        self._ended: list[Any] = []  # requests whose blocks vLLM is yet to cache or to free
         self._new: list[PrefixLoad] = []
 
     @property
     def loading(self) -> bool:
         return bool(self._loading)
+
+    @property
+    def has_blocks(self) -> bool:
+        return bool(self._loading) or any(map(is_loading, self._ended))
 
     def add(self, request: Any, fetch: Fetch, model: Contents) -> None:
         self._waiting[request.request_id] = _Wanted(request, fetch, model)
@@ -58,8 +70,10 @@ class PrefixFetcher:
         if fetch.num_tokens <= local_tokens or fetch.hopeless:
             self._drop(request.request_id)
             return 0
-        leader = self._leaders.get(fetch.name)
-        return None if leader and is_loading(leader) else fetch.num_tokens - local_tokens
+        wanted.leader = wanted.leader or self._leaders.get(fetch.name)
+        if wanted.leader and is_loading(wanted.leader):
+            return None
+        return fetch.num_tokens - local_tokens
 
     def start(self, request: Any, tables: Callable[[], Tables], num_tokens: int) -> None:
         """The request has its blocks, and waits for `num_tokens` tokens from us."""
@@ -75,12 +89,15 @@ class PrefixFetcher:
         move = PrefixMove(key, tables(), fetch.timeout)
         return self._new.append(PrefixLoad(name, move, wanted.skip, sources))
 
-    def plan(self, step: Step) -> None:
+    def plan(self, step: Step, frozen: bool) -> None:
+        """`frozen`: vLLM schedules nothing, and may want all its blocks back to clear them."""
         step.fetched, self._new = self._new, []
-        if self._leaders:
-            self._leaders = {name: r for name, r in self._leaders.items() if is_loading(r)}
-            self._arrived = list(filter(is_loading, self._arrived))
+        self._leaders = {name: r for name, r in self._leaders.items() if is_loading(r)}
+        self._ended = list(filter(is_loading, self._ended))
+        while frozen and self._ended:
+            self._blocks.release(self._ended.pop())
         for wanted in self._loading.values():
+            wanted.unwanted |= frozen
             if not wanted.cancelled and (wanted.unwanted or wanted.error or wanted.fetch.hopeless):
                 wanted.cancelled = True
                 step.abandoned.append(wanted.fetch.id)
@@ -107,7 +124,7 @@ class PrefixFetcher:
             self._drop(name)
         for wanted in self._loading.values():
             wanted.unwanted |= concerns(wanted.request)
-        for request in filter(is_loading, self._arrived):
+        for request in filter(is_loading, self._ended):
             if concerns(request):
                 self._blocks.requeue(request)
 
@@ -120,10 +137,12 @@ class PrefixFetcher:
             or not all(self._blocks.keep_uncached(request, *block) for block in wanted.partial)
         ):
             usable, error = False, TransferError("mismatch", _PARTIAL)
+        elif error and error.reason == "mismatch" and request.lora_request:
+            log.warning("a prefix did not come: %s", error)
+            error = TransferError("rejected", error.message)  # the holder's others may be right
         fetch.finish(error, seconds=self._times.since(wanted.started))
-        if usable:
-            self._arrived.append(request)
-        elif is_loading(request):
+        self._ended.append(request)
+        if is_loading(request) and not usable:
             self._blocks.requeue(request)
         if error and not wanted.unwanted:  # those behind it would each wait as long again
             for name in [n for n, other in self._waiting.items() if other.fetch.name == fetch.name]:

@@ -1,6 +1,7 @@
 """A holder's decisions: which asks it serves, and how long their blocks are pinned."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -49,8 +50,11 @@ class PrefixHolder:
         return bool(self._served)
 
     def serve(self, ask: Ask, model: Contents | None) -> None:
-        """Call it before vLLM schedules a step. It caches that step's blocks before it has them."""
-        if model is None or self._short or ask.id in self._served:
+        """Call it before vLLM schedules a step, whose blocks it caches before it has them.
+
+        Without a `model`, it refuses.
+        """
+        if model is None or self._short:
             return ask.refuse()
         hit = self._find(ask.name, ask.num_tokens)
         blocks = [block for table in hit.blocks for block in table if not block.is_null]
@@ -67,11 +71,22 @@ class PrefixHolder:
             self._new.append(PrefixMove(key, tables, ask.timeout))
         return None
 
-    def plan(self, step: Step, short: bool) -> None:
-        """`short`: the engine lacks blocks, or is pausing."""
+    @contextmanager
+    def unpinned(self) -> Iterator[None]:
+        """Around a call that hands out no block, and that would fail if any were in use."""
+        for served in self._served.values():
+            self._pool.free_blocks(served.blocks)
+        try:
+            yield
+        finally:
+            for served in self._served.values():
+                self._pool.touch(served.blocks)
+
+    def plan(self, step: Step, short: bool, paused: bool) -> None:
+        """`short`: the engine lacks blocks."""
         step.served, self._new, self._short = self._new, [], short
         for id, served in self._served.items():
-            if (short or served.error) and not served.cancelled:
+            if (short or paused or served.error) and not served.cancelled:
                 served.cancelled = True
                 step.recalled.append(id)
 

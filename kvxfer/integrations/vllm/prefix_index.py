@@ -9,17 +9,10 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from vllm.v1.core.kv_cache_utils import get_block_hash
 
-from kvxfer import PrefixNames, PrefixSharing
+from kvxfer import PrefixSharing
 from kvxfer.integrations.vllm.internals import watch
-from kvxfer.integrations.vllm.prompts import lacks_media, prefix_context
-from kvxfer.util.limits import MAX_PREFIXES, MAX_TOKENS
-
-
-class Named(NamedTuple):
-    request: Any
-    names: PrefixNames
-    limit: int
-    """Longer prefixes have no name."""
+from kvxfer.integrations.vllm.prefix_names import Named
+from kvxfer.util.limits import MAX_PREFIXES
 
 
 class Hit(NamedTuple):
@@ -36,27 +29,6 @@ class _Entry(Struct, gc=False):
     parent: bytes | None
     adapter: Any
     children: int = 0
-
-
-def name_request(request: Any, lookahead: int) -> Named | None:
-    """None for a request whose tokens do not say what it is made from, or may still change."""
-    if request.prompt_embeds is not None or request.resumable or lacks_media(request):
-        return None
-    media, limit = [], MAX_TOKENS - lookahead
-    for item in request.mm_features:
-        place = item.mm_position
-        # vLLM's cache believes a client's own name for an item, so it may hold another's.
-        if (item.mm_hash or "").startswith("content:"):
-            media.append(
-                (place.offset, ascii((item.modality, place.length, item.mm_hash)).encode())
-            )
-        else:
-            limit = min(limit, max(place.offset - lookahead, 0))
-    # Only the workers know an adapter's content, which each transfer compares.
-    named_by = prefix_context(
-        request.lora_request and request.lora_request.lora_name, request.cache_salt
-    )
-    return Named(request, PrefixNames(request.all_token_ids, named_by, media, lookahead), limit)
 
 
 class PrefixIndex:
@@ -92,8 +64,10 @@ class PrefixIndex:
             known -= 1
         if known == count or len(entries) + count - known > MAX_PREFIXES:
             return
-        names = named.names.names((known + 1) * unit, count * unit, unit)
         parent = hashes[known * per - 1] if known else None
+        if parent and entries[parent].name != named.names.name(known * unit):
+            return  # a client has given other media the same name, and vLLM has believed it
+        names = named.names.names((known + 1) * unit, count * unit, unit)
         if parent:
             entries[parent].children += 1
         for at, name in zip(range(known * per, count * per, per), names, strict=True):
@@ -138,10 +112,7 @@ class PrefixIndex:
         return Hit()
 
     def _is_cached(self, block_hash: bytes) -> bool:
-        for group in self._groups:  # noqa: SIM110
-            if self._pool.get_cached_block(block_hash, group):
-                return True
-        return False
+        return any(self._pool.get_cached_block(block_hash, group) for group in self._groups)
 
     def _clear(self) -> None:
         self._sharing.withdraw(self._by_name)

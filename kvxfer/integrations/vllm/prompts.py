@@ -39,7 +39,7 @@ class Prompts:
         tag = hashlib.sha256(ascii((adapter, request.cache_salt, named)).encode())
         prompt = hashlib.sha256(ascii((request.cache_salt, request.prompt_is_token_ids)).encode())
         tokens = array("q", request.prompt_token_ids or ())
-        media, data = self._known_media(request), list(map(_data_of, features))
+        media, data = self._known_media(request), list(map(data_of, features))
         places = _places(features)
 
         def finish() -> Prompt:
@@ -48,7 +48,7 @@ class Prompts:
                 each.update(tokens)
                 each.update(values)
             if data and all(data):
-                media["data"] = digest([places, list(map(_hash_tensors, data))])
+                media["data"] = digest([places, list(map(hash_tensors, data))])
             contents = {"prompt": {"content": prompt.hexdigest()[:32]}, "media": media}
             return Prompt(tag.digest()[:16], contents)
 
@@ -67,16 +67,15 @@ class Prompts:
             media[self._hash_method] = digest([_places(features), hashes])
         if lacks_media(request):
             media["data"] = str(request.kv_transfer_params["remote_media"])[:64]
-            # Equal tokens may stand for other media, so it shares no block with any request.
-            request.cache_salt = secrets.token_hex()
-            request.block_hashes.clear()
-            request.update_block_hashes()
+            isolate(request)  # as equal tokens may stand for other media
         return media if media or features else {"none": ""}
 
 
-def prefix_context(adapter: str | None, cache_salt: str | None) -> bytes:
-    """What a shared prefix's name has of its request, beside the tokens and media."""
-    return ascii(("vLLM", adapter, cache_salt or None)).encode()
+def isolate(request: Any) -> None:
+    """From now on, no other request finds the blocks that vLLM caches of this one."""
+    request.cache_salt = secrets.token_hex()
+    request.block_hashes.clear()
+    request.update_block_hashes()
 
 
 def lacks_media(request: Any) -> bool:
@@ -89,14 +88,14 @@ def _places(features: Any) -> list[tuple[str, int, int]]:
     return [(item.modality, item.mm_position.offset, item.mm_position.length) for item in features]
 
 
-def _data_of(feature: Any) -> dict[str, Any] | None:
+def data_of(feature: Any) -> dict[str, Any] | None:
     """The encoder's input, unless it is elsewhere: in another server, or in shared memory."""
     if feature.data is None or feature.is_metadata_only or "monotonic_id" in feature.data:
         return None
     return dict(feature.data.get_data())
 
 
-def _hash_tensors(data: Any) -> str:
+def hash_tensors(data: Any) -> str:
     from vllm.multimodal.hasher import MultiModalHasher
 
     return str(MultiModalHasher.hash_kwargs("blake3", **data))

@@ -43,7 +43,7 @@ class Scheduler:
         """From `share` on."""
         self._produces = config.kv_transfer_config.is_kv_producer
         self._consumes = config.kv_transfer_config.is_kv_consumer
-        background = ThreadPoolExecutor(2, "kvxfer-hash")
+        self._background = background = ThreadPoolExecutor(2, "kvxfer-hash")
         self._model = Model(config, host.core, background, settings)
         describe = Prompts(config.model_config.model, background).describe
         by_priority = config.scheduler_config.policy == "priority"
@@ -81,6 +81,7 @@ class Scheduler:
             self._host,
             self._model,
             self._model_changed,
+            self._background,
             workers,
             registry,
         )
@@ -130,6 +131,8 @@ class Scheduler:
         paused = self._host.paused
         short, self._asked_in_vain = self._asked_in_vain or bool(preempted), False
         short |= not scheduled and self._host.has_loaded_waiting
+        # What is pinned for peers is given up first.
+        lacks, short = short, short and not (self.prefixes and self.prefixes.pins_blocks)
         # Two servers in both roles may each hold a cache for which the other has no room.
         stuck = paused or (short and not scheduled and bool(self._decode.waiting))
         tables = output.kv_connector_block_state.get_block_ids
@@ -137,7 +140,7 @@ class Scheduler:
         self._decode.plan(step, short or paused)
         loading = self._decode.loading
         if self.prefixes:
-            self.prefixes.plan(step, output, short or paused)
+            self.prefixes.plan(step, output, lacks)
             loading |= self.prefixes.fetcher.loading
         step.awaits_loads = loading and not (scheduled or paused)
         return step

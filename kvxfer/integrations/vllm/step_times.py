@@ -25,7 +25,7 @@ class StepTimes:
         if output.num_scheduled_tokens:
             self._planned[id(output)] = self._clock()
 
-    def ended(self, output: Any, *_: object) -> None:
+    def ended(self, output: Any) -> None:
         if (began := self._planned.pop(id(output), None)) is None:
             return
         now, counts = self._clock(), output.num_scheduled_tokens.values()

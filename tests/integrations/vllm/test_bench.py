@@ -1,4 +1,4 @@
-"""`kvxfer bench ttft` and `itl`, on a CPU with a tiny model."""
+"""`kvxfer bench ttft`, `itl` and `prefixes`, on a CPU with a tiny model."""
 
 import json
 import os
@@ -11,9 +11,22 @@ from tests.engine_rig.network import only_loopback
 from tests.vllm_rig import servers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+SHORTENED = (
+    "-c",
+    """
+from kvxfer.bench.itl import decoding
+from kvxfer.cli import main
+decoding.PROMPT_TOKENS, decoding.NEW_TOKENS = 8, 24
+main()
+""",
+)
 
 
-def bench(line, logs, program=("-m", "kvxfer")):
+def bench(*arguments):
+    return {row["way"]: row for row in run(*arguments)["rows"]}
+
+
+def run(line, logs, program=("-m", "kvxfer")):
     command = [
         *(servers.VENV / "bin/python", *program, "bench", *line.split()),
         *("--model", servers.tiny("dense"), "--json", "--logs", logs),
@@ -21,7 +34,7 @@ def bench(line, logs, program=("-m", "kvxfer")):
     ]
     with only_loopback():
         output = subprocess.check_output(command, env=os.environ | servers.CPU_ENVIRONMENT)
-    return {row["way"]: row for row in json.loads(output)["rows"]}
+    return json.loads(output)
 
 
 def test_it_times_one_engine_and_both_ways_to_call_the_connector(tmp_path):
@@ -32,13 +45,15 @@ def test_it_times_one_engine_and_both_ways_to_call_the_connector(tmp_path):
 
 
 def test_it_times_a_decode_alone_and_while_caches_arrive(tmp_path):
-    shortened = """
-from kvxfer.bench.itl import decoding
-from kvxfer.cli import main
-decoding.PROMPT_TOKENS, decoding.NEW_TOKENS = 8, 24
-main()
-"""
-    rows = bench("itl --tokens 200 --runs 1", tmp_path / "logs", ("-c", shortened))
+    rows = bench("itl --tokens 200 --runs 1", tmp_path / "logs", SHORTENED)
     assert list(rows) == ["undisturbed", "caches arriving"]
     assert rows["undisturbed"]["gb_per_s"] == 0 < rows["caches arriving"]["gb_per_s"]
     assert all(row["mean_ms"] > 0 and row["p50_ms"] <= row["p99_ms"] for row in rows.values())
+
+
+def test_it_times_a_fetched_prefix_a_miss_and_the_holders_decoding(tmp_path):
+    report = run("prefixes --transport tcp --tokens 256 --runs 1", tmp_path / "logs", SHORTENED)
+    (held,), (undisturbed, serving) = report["held"], report["holder"]
+    assert held["ratio"] == held["fetched_ms"] / held["computed_ms"] and held["fetches"] == 1
+    assert [row["tokens"] for row in report["missed"]] == [32, 256]
+    assert undisturbed["gb_per_s"] == 0 < serving["gb_per_s"]

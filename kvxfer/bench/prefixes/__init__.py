@@ -1,0 +1,1 @@
+"""What sharing prefixes gains in vLLM, and what a look-up costs in a fleet."""

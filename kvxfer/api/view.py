@@ -147,8 +147,9 @@ class Sends(View[E]):
         has_payload: promises a call of `Transfer.set_payload`.
         priority: a signed 64-bit integer. Among transfers that have data ready, a higher one goes
             first, across peers too. Equals go by fair shares between peers, and by fewest bytes
-            left within a peer. One turn in eight ignores priority, so nothing starves. If the
-            receiver's is not 0, that counts instead.
+            left within a peer. One turn in eight ignores priority, so nothing starves. The lowest,
+            `-2**63`, also leaves half of the endpoint's threads idle. If the receiver's is not 0,
+            that counts instead.
         """
         if unnamed:
             (timeout,) = named(Sends.send, unnamed, timeout=timeout)

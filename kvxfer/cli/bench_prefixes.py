@@ -16,7 +16,7 @@ _LINES = {
     "held": "{tokens:6} tokens held: computed {computed_ms:.1f} ms, fetched {fetched_ms:.1f} "
     "({ratio:.3f} of it; {fetches} fetches), from its own cache {own_cache_ms:.1f}",
     "missed": "{tokens:6} tokens that nobody holds: one engine {one_engine_ms:.1f} ms, "
-    "with sharing {delay_ms:+.2f}",
+    "with the connector {connector_ms:+.2f}, and with sharing too {sharing_ms:+.2f}",
     "holder": "the holder, {way}: {mean_ms:.3f} ms between tokens, p50 {p50_ms:.3f}, "
     "p99 {p99_ms:.3f}; {gb_per_s:.3g} GB/s served",
     "rows": "{peers:4} peers: a look-up takes {nobody_holds_ms:.3f} ms if nobody holds the prompt, "
@@ -66,7 +66,7 @@ def prefixes(
         for length in lengths:
             report.add("held", engines.time_held(rig, length, runs))
         for length in (min(lengths) // 8, min(lengths)):
-            report.add("missed", engines.time_missed(rig, length, 4 * runs))
+            report.add("missed", engines.time_missed(rig, length, 6 * runs))
         for row in engines.time_holder(rig, max(lengths), runs) if transport == "tcp" else ():
             report.add("holder", row)
     report.end()

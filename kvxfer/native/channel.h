@@ -56,6 +56,7 @@ class Channel {
   void refresh(Job& job);  // it may have a slice ready now
   u32 demand() const;      // the paths that could take a turn
   i64 priority() const { return queue_.empty() ? last_priority_ : queue_.priority(); }
+  bool in_background() const { return !queue_.empty() && queue_.priority() == INT64_MIN; }
   PathState& next_turn(std::optional<Slice>& slice);  // only while there is `demand`
 
  private:

@@ -28,8 +28,9 @@ struct StagingTuning {
 // For an endpoint's workers.
 struct PoolTuning {
   u32 workers;
-  u32 patience;    // one turn in so many goes to whoever has waited, whatever its rank
-  u64 turn_bytes;  // what a turn costs its peer's share, besides the bytes that it moves
+  u32 background_workers;  // the most turns at once of channels that have the lowest priority
+  u32 patience;            // one turn in so many goes to whoever has waited, whatever its rank
+  u64 turn_bytes;          // what a turn costs its peer's share, besides the bytes that it moves
   StagingTuning staging;
 };
 

@@ -109,7 +109,9 @@ void WorkerPool::make_due(PathState& path) {
 void WorkerPool::wake(Lock& lock) {
   const u32 most = std::min({kWokenAtOnce, asleep_, u32(copiers_.size())});
   u32 wanted = 0, count = 0;
-  for (size_t i = 0; i < channels_.size() && wanted < most; ++i) wanted += channels_[i]->demand();
+  for (size_t i = 0; i < channels_.size() && wanted < most; ++i) {
+    if (!must_wait(*channels_[i])) wanted += channels_[i]->demand();
+  }
   int fds[kWokenAtOnce];
   for (Alarm& alarm : alarms_) {
     if (alarms_set_ >= std::min(wanted, most)) break;
@@ -117,6 +119,11 @@ void WorkerPool::wake(Lock& lock) {
   }
   lock.unlock();
   while (count) eventfd_write(fds[--count], 1);
+}
+
+// It stays listed, and the thread that ends a turn in the background then finds it.
+bool WorkerPool::must_wait(const Channel& channel) const {
+  return background_turns_ >= tuning_.background_workers && channel.in_background();
 }
 
 Channel* WorkerPool::choose() {
@@ -127,10 +134,12 @@ Channel* WorkerPool::choose() {
   const auto served = [&](const Channel* each) { return std::max(each->share.served, clock_); };
   const bool by_rank = !tuning_.patience || ++turns_ % tuning_.patience;
   const auto first = std::min_element(channels_.begin(), channels_.end(), [&](auto* a, auto* b) {
+    if (must_wait(*a) != must_wait(*b)) return must_wait(*b);
     if (by_rank && a->priority() != b->priority()) return a->priority() > b->priority();
     return served(a) < served(b);
   });
   Channel* const channel = *first;
+  if (must_wait(*channel)) return nullptr;
   std::rotate(first, first + 1, channels_.end());
   clock_ = served(channel);
   channel->share.served = clock_ + tuning_.turn_bytes;
@@ -140,6 +149,8 @@ Channel* WorkerPool::choose() {
 bool WorkerPool::take_turn(Lock& lock) {
   Channel* const channel = copiers_.empty() ? nullptr : choose();
   if (!channel) return false;
+  const bool in_background = channel->in_background();
+  background_turns_ += in_background;
   std::optional<Slice> slice;
   PathState& path = channel->next_turn(slice);
   path.due = false, path.running = true;
@@ -157,6 +168,7 @@ bool WorkerPool::take_turn(Lock& lock) {
     heed(events, count);
   }
   copiers_.push_back(std::move(copier));
+  background_turns_ -= in_background;
   path.running = false, path.wish = wish, path.failed |= path.path->counters.errors > 0;
   path.due |= wish.when == Wish::kNow;
   if (path.sleeper && wish.when == Wish::kOnSignal) path.sleeper->resume();

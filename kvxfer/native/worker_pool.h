@@ -37,7 +37,8 @@ struct Share {
 };
 
 // A turn goes to the channel with the highest priority, and among equals to the one that has been
-// served the fewest bytes. One turn in `patience` ignores priorities.
+// served the fewest bytes. One turn in `patience` ignores priorities. Channels that have only
+// jobs of the lowest possible priority are in the background, and leave some workers idle.
 class WorkerPool {
  public:
   using Lock = std::unique_lock<std::mutex>;
@@ -78,6 +79,7 @@ class WorkerPool {
 
   void work(Lock& lock);
   Channel* choose();
+  bool must_wait(const Channel& channel) const;
   Wish run(PathState& path, Copier& copier, std::optional<Slice> slice);
   void control(int operation, int fd, u32 events, u64 key);
   void heed(const epoll_event* events, int count);
@@ -93,7 +95,7 @@ class WorkerPool {
   std::vector<Channel*> channels_;  // those that may want a turn, the one served last at the end
   std::condition_variable turn_ended_;
   u64 last_key_ = 0, clock_ = 0, turns_ = 0;
-  u32 asleep_ = 0, alarms_set_ = 0;
+  u32 asleep_ = 0, alarms_set_ = 0, background_turns_ = 0;
   bool stopping_ = false;
 };
 

@@ -44,8 +44,8 @@ class Ask:
         """Say how many of the prefix's first tokens the cache can serve. Return whether to send.
 
         If so, pin its blocks and `send` it on every rank, with this `id`, `num_tokens` and
-        `timeout`, with `name` as the tag, and with a low priority. Every layer is `ready` at once.
-        When the transfers are done, unpin the blocks and call `finish`.
+        `timeout`, with `name` as the tag, and with the priority `-2**63`. Every layer is `ready`
+        at once. When the transfers are done, unpin the blocks and call `finish`.
         """
         self._reply(held := checks.integer("held", held, 0, self.num_tokens))
         if self.id and held == self.num_tokens:

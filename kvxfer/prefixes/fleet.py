@@ -22,7 +22,7 @@ from kvxfer.prefixes.dialing import Dialing
 from kvxfer.prefixes.link import Link
 from kvxfer.prefixes.names import KEY_BYTES
 from kvxfer.protocol.contents import Contents, identity, mismatch
-from kvxfer.protocol.messages import own_hello
+from kvxfer.protocol.messages import PREFIXES, own_hello
 from kvxfer.util.limits import MAX_PREFIXES
 from kvxfer.util.logs import Shielded
 
@@ -70,7 +70,7 @@ class Fleet:
         self._announce_at: float | None = None
         self._closed = self._ending = False
         self.reactor = Reactor(self._crashed)
-        hello = own_hello(messages.ROLE)
+        hello = own_hello(PREFIXES)
         try:
             self._manager = ConnectionManager(self.reactor, place.keys, place.peer_timeout, hello)
         except BaseException:

@@ -3,12 +3,12 @@
 from typing import Protocol
 
 from kvxfer.control.connection import Connection, Handler
-from kvxfer.errors import TransferError, printable
+from kvxfer.errors import TransferError
 from kvxfer.native import _core
 from kvxfer.prefixes import messages
 from kvxfer.prefixes.names import PrefixNames
 from kvxfer.prefixes.rates import FetchTimes
-from kvxfer.protocol.messages import Call, Hello, Message
+from kvxfer.protocol.messages import PREFIXES, Call, Hello, Message
 from kvxfer.util.limits import MAX_PREFIXES
 
 
@@ -59,9 +59,8 @@ class Link(Handler):
         return found
 
     def greeted(self, hello: Hello) -> None:
-        if hello.role != messages.ROLE:
-            role = printable(hello.role)
-            raise TransferError("mismatch", f"one port shares prefixes, the other is a {role}'s")
+        if hello.role != PREFIXES:
+            raise TransferError("mismatch", "one port shares prefixes, the other moves caches")
 
     def opened(self, link: _core.Link) -> None:
         self._listener.opened(self)

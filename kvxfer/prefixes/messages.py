@@ -9,8 +9,6 @@ from kvxfer.protocol.contents import Contents
 from kvxfer.protocol.messages import Count, Seconds, Tokens
 from kvxfer.util.limits import MAX_PEERS
 
-ROLE = "prefixes"
-"""In the hello of both."""
 ID_PREFIX = "prefix/"
 """Keeps the ids that peers choose apart from an engine's own."""
 

@@ -22,6 +22,8 @@ from kvxfer.util.limits import (
 
 VERSION = 2
 OLDEST_VERSION = 1
+PREFIXES = "prefixes"
+"""The role in the hellos of two engines that share those."""
 
 Tag = str | bytes | int | None
 Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]

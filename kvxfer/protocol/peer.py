@@ -18,7 +18,7 @@ from kvxfer.protocol.actions import (
     Send,
 )
 from kvxfer.protocol.choice import NoTransport
-from kvxfer.protocol.messages import Hangup, Hello, Open, own_hello
+from kvxfer.protocol.messages import PREFIXES, Hangup, Hello, Open, own_hello
 from kvxfer.protocol.state import ChannelState, PeerState
 
 _MOST_CHANNELS = 4
@@ -76,6 +76,8 @@ class Peer(PeerState):
     def greet(self, hello: Hello) -> None:
         """Raises TransferError if the connection must not open."""
         ours = self._ours
+        if hello.role == PREFIXES:
+            raise TransferError("mismatch", "one port shares prefixes, the other moves caches")
         if hello.role != ("receiver" if ours.sending else "sender"):
             raise TransferError("mismatch", f"both endpoints are {printable(hello.role)}s")
         if hello.version < 2 and needs_version_2(ours.pool):

@@ -30,7 +30,10 @@ _STAGED_FRAME, _LONGEST_FRAME = 2 * _MIB, 4 * _MIB
 
 def pool() -> _core.PoolTuning:
     staging = _core.StagingTuning(BATCH_FROM, scratch_bytes=_LONGEST_FRAME)
-    return _core.PoolTuning(WORKERS, patience=8, turn_bytes=64 * _KIB, staging=staging)
+    # All the workers together can take the cores that an engine needs between two tokens.
+    return _core.PoolTuning(
+        WORKERS, max(WORKERS // 2, 1), patience=8, turn_bytes=64 * _KIB, staging=staging
+    )
 
 
 def pull_spin_ns(layout: LayoutMap) -> int:

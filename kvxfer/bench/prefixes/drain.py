@@ -3,7 +3,7 @@
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from kvxfer import Duplex, Fetch, KVCache, PrefixNames, PrefixSharing, SetupError
 from kvxfer.bench.prefixes.lookup import wait_for
@@ -71,6 +71,11 @@ class Drain:
             tag=fetch.name,
             source=fetch.source,
         ) as transfer:
+            while not transfer.done:
+                if fetch.hopeless:
+                    raise SetupError("the holder has refused the prefix: give it a larger cache")
+                with suppress(TimeoutError):
+                    transfer.wait(1)
             transfer.wait()
         fetch.finish()
         return transfer.nbytes

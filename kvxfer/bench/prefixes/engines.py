@@ -1,4 +1,4 @@
-"""Real vLLM servers on one GPU: a holder, a fetcher, and one engine that shares nothing."""
+"""Real vLLM servers on one GPU: a holder, a fetcher, and two that share nothing."""
 
 import json
 import random
@@ -22,12 +22,14 @@ from kvxfer.errors import SetupError
 from kvxfer.util.process import Child
 
 NEW_TOKENS, PEERS, PEER_TOKENS = 128, 16, 500_000
-_GPU_SHARE = 0.88 / 3
+_GPU_SHARE = 0.88 / 4
 _PAUSE_SECONDS = 0.05  # lets the last request's clean-up end
 
 
 class Rig(NamedTuple):
     single: Server
+    unshared: Server
+    """It has the connector, without `share_prefixes`."""
     holder: Server
     fetcher: Server
     holder_address: str
@@ -46,11 +48,12 @@ class Held(NamedTuple):
 
 
 class Missed(NamedTuple):
-    """Medians for a prompt that nobody holds. The delay is that of the differences."""
+    """Medians for a prompt that nobody holds. The last two are of differences from one engine."""
 
     tokens: int
     one_engine_ms: float
-    delay_ms: float
+    connector_ms: float
+    sharing_ms: float
 
 
 @contextmanager
@@ -61,26 +64,24 @@ def start(transport: str, model: str | None, flags: Sequence[str], folder: Path)
     ports = {"holder": free_port(), "fetcher": free_port()}
 
     def server(name: str) -> Server:
-        settings = {
-            "transport": transport,
-            "bootstrap_port": free_port(),
-            "share_prefixes": True,
-            "prefix_port": ports.get(name),
-            "prefix_peers": [f"127.0.0.1:{port}" for port in ports.values()],
-        }
+        settings = {"transport": transport, "bootstrap_port": free_port()}
+        if name in ports:
+            peers = [f"127.0.0.1:{port}" for port in ports.values()]
+            settings |= {"share_prefixes": True, "prefix_port": ports[name], "prefix_peers": peers}
         config = {
             "kv_connector": "KvxferConnector",
             "kv_connector_module_path": "kvxfer.integrations.vllm",
             "kv_role": "kv_both",
             "kv_connector_extra_config": settings,
         }
-        connector = ("--kv-transfer-config", json.dumps(config)) if name in ports else ()
+        connector = ("--kv-transfer-config", json.dumps(config)) if name != "single" else ()
         log = folder / f"{name}.log"
         return stack.enter_context(vllm_server(model, [*flags, *connector], _GPU_SHARE, log, {}))
 
     with ExitStack() as stack:
-        single, holder, fetcher = map(server, ("single", *ports))
-        rig = Rig(single.wait(), holder.wait(), fetcher.wait(), f"127.0.0.1:{ports['holder']}")
+        servers = [server(name) for name in ("single", "unshared", *ports)]
+        single, unshared, holder, fetcher = (each.wait() for each in servers)
+        rig = Rig(single, unshared, holder, fetcher, f"127.0.0.1:{ports['holder']}")
         stack.enter_context(crowds(PEERS - 1, PEER_TOKENS, f"127.0.0.1:{ports['fetcher']}"))
         wait_for(lambda: fetcher.metric("kvxfer_prefix_peers") == PEERS, "the peers did not link")
         yield rig
@@ -102,13 +103,14 @@ def time_held(rig: Rig, tokens: int, runs: int) -> Held:
 
 
 def time_missed(rig: Rig, tokens: int, runs: int) -> Missed:
-    """The two servers get each prompt in a random order."""
-    pairs = []
+    """The servers get each prompt in a random order."""
+    rows, servers = [], [rig.single, rig.unshared, rig.fetcher]
     for _ in range(1 + runs):
         prompt = _prompt(tokens)
-        taken = {each: _time(each, prompt) for each in random.sample([rig.single, rig.fetcher], 2)}
-        pairs.append((taken[rig.single], taken[rig.fetcher] - taken[rig.single]))
-    return Missed(tokens, *map(statistics.median, zip(*pairs[1:], strict=True)))
+        taken = {each: _time(each, prompt) for each in random.sample(servers, len(servers))}
+        alone = taken[rig.single]
+        rows.append((alone, taken[rig.unshared] - alone, taken[rig.fetcher] - alone))
+    return Missed(tokens, *map(statistics.median, zip(*rows[1:], strict=True)))
 
 
 def time_holder(rig: Rig, tokens: int, runs: int) -> list[itl.Row]:

@@ -1,5 +1,6 @@
 """A holder's decisions: which asks it serves, and how long their blocks are pinned."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class PrefixHolder:
     def __init__(self, pool: Pool, find: Callable[[bytes, int], Any], num_workers: int) -> None:
         self._pool, self._find, self._num_workers = pool, find, num_workers
         self._served: dict[str, _Served] = {}
-        self._pinned = 0
+        self._pinned = Counter[int]()  # how many asks have each block
         self._new: list[PrefixMove] = []
         self._short = False
 
@@ -59,12 +60,13 @@ class PrefixHolder:
         hit = self._find(ask.name, ask.num_tokens)
         blocks = [block for table in hit.blocks for block in table if not block.is_null]
         taken = sum(not block.ref_cnt for block in blocks)
-        too_many = 2 * (self._pinned + len(blocks)) > self._pool.num_gpu_blocks
+        ids = [block.block_id for block in blocks]
+        too_many = 2 * len(self._pinned.keys() | ids) > self._pool.num_gpu_blocks
         if too_many or 2 * taken > self._pool.get_num_free_blocks():
             return ask.refuse()
         if ask.answer(hit.num_tokens) and ask.id:
             self._pool.touch(blocks)
-            self._pinned += len(blocks)
+            self._pinned.update(ids)
             self._served[ask.id] = _Served(ask, blocks, self._num_workers)
             key = prefix_key(ask.id, ask.name, ask.num_tokens, model, hit.adapter)
             tables = [[block.block_id for block in table] for table in hit.blocks]
@@ -98,5 +100,5 @@ class PrefixHolder:
             if not served.workers_left:
                 del self._served[end.id]
                 self._pool.free_blocks(reversed(served.blocks))  # so that the last go first
-                self._pinned -= len(served.blocks)
+                self._pinned -= Counter(block.block_id for block in served.blocks)
                 served.ask.finish(served.error)

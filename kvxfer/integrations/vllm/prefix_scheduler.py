@@ -26,7 +26,7 @@ from kvxfer.integrations.vllm.step_times import StepTimes
 from kvxfer.prefixes.sharing import set_model
 from kvxfer.protocol.contents import Contents
 
-_REPORT_SECONDS = 1.0
+_REPORT_SECONDS, _IDLE_REPORT_SECONDS = 1.0, 0.003
 
 
 class PrefixScheduler:
@@ -58,6 +58,7 @@ class PrefixScheduler:
         self._has_news = self._started = self._starved = False
         # vLLM caches what a store is to load within a step, and keeps it if that fails.
         self._unproven_steps = 0
+        self._latest_change = 0.0
         self._changed_at = math.inf  # since when the metrics have had something to report
         parallel, unit = config.parallel_config, host.block_size
         port = settings.prefix_port and settings.prefix_port + (
@@ -90,7 +91,8 @@ class PrefixScheduler:
     def busy(self) -> bool:
         """Whether the engine must step, even if it has no request."""
         fetching = self._host.frozen and self.fetcher.has_blocks
-        return self._holder.busy or fetching or (self._has_news and not self._host.resting)
+        has_news = self._has_news or self._changed_at < math.inf
+        return self._holder.busy or fetching or (has_news and not self._host.resting)
 
     @property
     def pins_blocks(self) -> bool:
@@ -138,7 +140,7 @@ class PrefixScheduler:
             if (each := requests[name]).num_computed_tokens < each.num_prompt_tokens
         ]
         self._holder.plan(step, short or self._starved, self._host.paused)
-        self._starved = False
+        self._starved, step.computes = False, self._host.has_requests
         self.fetcher.plan(step, self._host.frozen)
         self._unproven_steps += output.has_sync_kv_loads
         self._times.planned(output)
@@ -166,9 +168,12 @@ class PrefixScheduler:
         self._tell_model()
 
     def report_due(self) -> bool:
-        """Whether to collect the metrics: in the last step, which delays no token, or after 1 s."""
-        is_last = not (self._times.computing or self._host.has_requests)
-        if time.monotonic() < self._changed_at + (0 if is_last else _REPORT_SECONDS):
+        """Whether to collect the metrics. An idle engine first lets its last token leave."""
+        if self._times.computing or self._host.has_requests:
+            due = self._changed_at + _REPORT_SECONDS
+        else:
+            due = max(self._changed_at, self._latest_change) + _IDLE_REPORT_SECONDS
+        if time.monotonic() < due:
             return False
         self._changed_at = math.inf
         return True
@@ -199,7 +204,8 @@ class PrefixScheduler:
         return model
 
     def _note_change(self) -> None:
-        self._changed_at = min(self._changed_at, time.monotonic())
+        self._latest_change = time.monotonic()
+        self._changed_at = min(self._changed_at, self._latest_change)
 
     def _serve(self) -> None:
         if not self._has_news:

@@ -17,7 +17,8 @@ from kvxfer.util.limits import MIN_PRIORITY
 class PrefixWorker:
     """Call it from the thread, and on the stream, that runs the model.
 
-    A prefix has the lowest priority, so every cache between a prefill and a decode passes it.
+    Every cache between a prefill and a decode passes a prefix. One from a holder that is computing
+    has the very lowest priority, which leaves that engine its cores.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class PrefixWorker:
         """Before the forward pass, which writes none of these blocks."""
         for move in step.served:
             try:
-                self._sends[move.key.name] = self._send(move)
+                self._sends[move.key.name] = self._send(move, MIN_PRIORITY + (not step.computes))
             except ValueError as error:
                 refusal = TransferError("internal", f"the holder cannot send it: {error}")
                 self._sending.sender.reject(move.key.name, refusal.message)
@@ -84,14 +85,14 @@ class PrefixWorker:
         report, self._report = self._report, Report()
         return report
 
-    def _send(self, move: PrefixMove) -> Transfer:
+    def _send(self, move: PrefixMove, priority: int) -> Transfer:
         (key, tables, timeout), sender = move, self._sending.sender
         blocks = self._layout.blocks(tables, key.num_tokens)
         request = send_request(
             sender.pool, key.name, None, blocks, key.num_tokens, timeout, key.tag
         )
         contents = key.all_contents(self._layout.contents, self._adapters)
-        transfer = sender.send(request._replace(priority=MIN_PRIORITY, contents=contents))
+        transfer = sender.send(request._replace(priority=priority, contents=contents))
         for layer in self._layout.layers.values():
             sender.progress.publish(layer, slots_of([transfer]))
         return transfer
@@ -112,7 +113,7 @@ class PrefixWorker:
             load.sources,
         )
         contents = key.all_contents(self._layout.contents, self._adapters)
-        return receiver.expect(request._replace(priority=MIN_PRIORITY, contents=contents))
+        return receiver.expect(request._replace(contents=contents))
 
     def _ended(self, load: PrefixLoad, error: TransferError | None) -> None:
         key, exact_windows = load.move.key, self._receiving.receiver.exact_windows

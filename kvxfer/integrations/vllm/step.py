@@ -95,6 +95,8 @@ class Step:
     """Caches that are no longer wanted, and their sources."""
     # Shared prefixes. `recalled` and `abandoned` have the ids of those that are to be cancelled.
     served: list[PrefixMove] = field(default_factory=list)
+    computes: bool = False
+    """The engine has requests of its own at work, which what it serves must not slow."""
     recalled: list[str] = field(default_factory=list)
     fetched: list[PrefixLoad] = field(default_factory=list)
     abandoned: list[str] = field(default_factory=list)

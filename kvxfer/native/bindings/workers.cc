@@ -8,8 +8,8 @@ void bind_workers(nb::module_& m) {
   nb::class_<StagingTuning>(m, "StagingTuning")
       .def(nb::init<u64, u64>(), "batch_from"_a, "scratch_bytes"_a);
   nb::class_<PoolTuning>(m, "PoolTuning")
-      .def(nb::init<u32, u32, u64, StagingTuning>(), "workers"_a, "patience"_a, "turn_bytes"_a,
-           "staging"_a);
+      .def(nb::init<u32, u32, u32, u64, StagingTuning>(), "workers"_a, "background_workers"_a,
+           "patience"_a, "turn_bytes"_a, "staging"_a);
   nb::class_<WorkerPool>(m, "WorkerPool")
       .def(nb::init<PoolTuning, std::shared_ptr<Device>, std::shared_ptr<EventQueue>>(), "tuning"_a,
            "device"_a.none(), "events"_a)

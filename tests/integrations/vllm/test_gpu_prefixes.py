@@ -75,7 +75,7 @@ def test_replicas_fetch_each_others_prompts_and_answers(pair, name):
 
 def test_a_prefill_fetches_the_answer_from_its_decode_and_sends_it_on(pair):
     prefill, decode = pair("split")
-    prompt, more = tokens(9 * BLOCK), {"max_tokens": 3 * BLOCK + 5, "return_token_ids": True}
+    prompt, more = tokens(9 * BLOCK + 1), {"max_tokens": 3 * BLOCK + 5, "return_token_ids": True}
     response = in_turn(prefill, decode, request(prompt) | more).getresponse()
     answered = prompt + json.load(response)["choices"][0]["token_ids"]
     prefill.wait_for_peers(1)

@@ -4,6 +4,8 @@ A path that waits for its peer leaves its turns to the others. So the shares are
 where the receiver copies and never waits.
 """
 
+import itertools
+
 import pytest
 
 from kvxfer import CacheSpec, Network
@@ -64,3 +66,20 @@ def test_a_higher_priority_passes_another_peer_and_leaves_it_one_turn_in_eight(c
     assert order.endswith("a")
     shared = until_one_ends(order)
     assert shared.count("a") == pytest.approx(len(shared) / 8, abs=1.5)
+
+
+@on("shm")
+def test_the_lowest_priority_has_only_one_of_two_workers_at_a_time(cluster):
+    numbers = {"WORKERS": 2, "PULL_PATHS": 2}
+    receiver = start(cluster, "Receiver", SPEC, 17, numbers, network=NETWORK, trace=True)
+    senders = [start(cluster, "Sender", SPEC, 17, {}, network=NETWORK) for _ in "ab"]
+    for sender, id, first in zip(senders, "ab", (0, 8), strict=True):
+        offer(sender, receiver, id, range(first, first + 8), WHOLE, sent=-(2**63))
+        settle(sender, receiver, f"settle-{id}", 16)
+    receiver.freeze()
+    for sender, id in zip(senders, "ab", strict=True):
+        sender.ready(id)
+    receiver.thaw()
+    assert {receiver.outcome(id) for id in "ab"} == {"ok"}
+    spans = sorted(span[1:] for id in "ab" for span in receiver.on(id, "spans"))
+    assert len(spans) == 2 * LAYERS and all(a[1] <= b[0] for a, b in itertools.pairwise(spans))

@@ -1,0 +1,1 @@
+from tests.prefixes.support import fleet as fleet

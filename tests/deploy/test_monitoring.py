@@ -23,9 +23,10 @@ from tests.deploy.support import DEPLOY, compose, output
 from tests.engine_rig.network import only_loopback
 
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
-QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 EXPRESSIONS = QUERIES + [rule["expr"] for rule in RULES]
+UNFILLED = "kvxfer_(?:nic|prefix)_"
 
 
 @pytest.mark.slow
@@ -53,14 +54,15 @@ def test_every_outcome_that_they_name_exists():
     assert {"ok"} < set("|".join(named).split("|")) <= {"ok", *REASONS}
 
 
-def test_the_queries_by_nic_name_real_metrics_and_labels():
-    """Only RDMA fills these, so the live pair cannot show it."""
+def test_the_queries_of_nics_and_prefixes_name_real_metrics_and_labels():
+    """Only RDMA and engines fill these, so the live pair cannot show it."""
     metrics = Metrics.of(registry := CollectorRegistry())
     metrics.nic_bytes.labels("sent", "mlx5_0"), metrics.nic_errors.labels("mlx5_0")
+    metrics.prefixes.show()
     labels = {s.name: set(s.labels) for metric in registry.collect() for s in metric.samples}
-    by_nic = re.findall(r"by \((.*?)\) \(\w+\((kvxfer_nic_\w+)", "\n".join(EXPRESSIONS))
-    assert len(by_nic) == sum("kvxfer_nic_" in each for each in EXPRESSIONS) > 0
-    for grouping, name in by_nic:
+    found = re.findall(rf"by \((.*?)\) \((?:\w+\()?({UNFILLED}\w+)", "\n".join(EXPRESSIONS))
+    assert len(found) == sum(bool(re.search(UNFILLED, each)) for each in EXPRESSIONS) > 0
+    for grouping, name in found:
         assert set(grouping.split(", ")) <= labels[name] | {"instance"}
 
 
@@ -111,7 +113,9 @@ def test_a_live_pair_fills_every_panel_and_raises_only_the_alert_that_it_earns(l
     until(refused)
     for query in QUERIES:
         found = values(query)
-        assert all(map(math.isfinite, found)) and bool(found) != ("kvxfer_nic_" in query), query
+        assert all(map(math.isfinite, found)) and bool(found) != bool(re.search(UNFILLED, query)), (
+            query
+        )
     variable = DASHBOARD["templating"]["list"][1]["query"]
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable).groups()
     assert len(ask(f"label/{label}/values", **{"match[]": metric})) == 2

@@ -37,9 +37,11 @@ def test_sglangs_settings():
 
 
 def test_every_metric_of_the_library():
-    metrics = Metrics.of(CollectorRegistry()).describe()
-    names = {metric.name + "_total" * (metric.type == "counter") for metric in metrics}
+    (metrics := Metrics.of(CollectorRegistry())).prefixes.show()
+    names = {metric.name + "_total" * (metric.type == "counter") for metric in metrics.describe()}
     assert names <= first_column(read("monitoring.md"), r"`(kvxfer_\w+)`")
+    outcomes = section("prefixes.md", "When no fetch is made, or one fails")
+    assert first_column(outcomes, r"`(\w+)`") == set(metrics.prefixes.LOOKUPS)
 
 
 def test_every_logger_and_no_other():

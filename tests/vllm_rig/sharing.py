@@ -34,11 +34,11 @@ def linked(engines):
         yield engines
 
 
-def assert_chat_is_computed_once(entries, computing, reference, block, first=100, answer=70):
+def assert_chat_is_computed_once(entries, computing, reference, block):
     """Each of five turns goes to the next of `entries`, and is computed by one of `computing`."""
-    prompt = tokens(first)
+    prompt = tokens(100)
     for number, entry in zip(range(5), itertools.cycle(entries)):
-        body = completion(prompt := prompt + tokens(NEW_WORDS), max_tokens=answer)
+        body = completion(prompt := prompt + tokens(NEW_WORDS), max_tokens=24 + block // 2)
         counts = list(map(Counts, computing))
         logprobs, prompt = turn(entry, body)
         computed = [each.computed for each in counts]

@@ -77,7 +77,7 @@ class Model:
         unchecked = () if self._settings.check_weights else ("weights", "precision")
         wanted = {name: methods for name, methods in contents.items() if name not in unchecked}
         if self._settings.quantize and self._scales_are_as_at_start:
-            dtype = str(self._config.model_config.dtype).removeprefix("torch.")
+            dtype = cache_dtype(self._config, "auto")
             wanted["cache format"] = {WIDE: dtype, **contents["cache format"]}
         return wanted
 

@@ -13,12 +13,24 @@ from kvxfer.bench.ttft.experiment import write_model
 from tests.engine_rig.network import only_loopback
 from tests.integrations.vllm import test_gpu
 from tests.integrations.vllm.test_gpu import BLOCK, MODELS, from_own_cache, made_up, request
-from tests.vllm_rig.requests import Counts, answer, ask, ask_all, in_turn, send, tokens, turn
-from tests.vllm_rig.servers import beside, wait_until
+from tests.integrations.vllm.test_gpu_shapes import LLAMA, TRITON
+from tests.vllm_rig.requests import (
+    Counts,
+    answer,
+    ask,
+    ask_all,
+    in_turn,
+    send,
+    tokens,
+    turn,
+    uncached,
+)
+from tests.vllm_rig.servers import GpuEngine, beside, tiny, wait_until
 from tests.vllm_rig.sharing import replicas
 
 pytestmark = test_gpu.pytestmark
 FETCHING = ("--scheduler-cls", "tests.vllm_rig.schedulers.AsyncFetching")
+SHARING = {"share_prefixes": True, "prefix_timeout": 30}
 
 
 @pytest.fixture(scope="module")
@@ -26,15 +38,19 @@ def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     models = {name: write_model(folder / name, config) for name, config in MODELS.items()}
 
+    models["llama"] = write_model(folder / "llama", LLAMA)
+    draft = write_model(folder / "draft", LLAMA | {"num_hidden_layers": 1})
+    eagle = json.dumps({"method": "eagle", "model": str(draft), "num_speculative_tokens": 2})
+
     def make(model, *flags, role="kv_both", **options):
-        options |= {"share_prefixes": True, "prefix_timeout": 30}
-        return partial(made_up, models[model], role, *FETCHING, *flags, **options)
+        return partial(made_up, models[model], role, *FETCHING, *flags, **options, **SHARING)
 
     stored = partial(beside, test_gpu.OFFLOADING, "first")
     pairs = {
         "dense": replicas(make("dense", "--enable-sleep-mode"), make("dense")),
         "window": replicas(*[make("window", "--prefix-cache-retention-interval", BLOCK)] * 2),
         "mla over tcp": replicas(*[make("mla", transport="tcp")] * 2),
+        "eagle": replicas(*[make("llama", "--speculative-config", eagle)] * 2),
         "store": replicas(*[make("dense", wrap=stored)] * 2),
         "split": [make("dense", role=role)() for role in ("kv_producer", "kv_consumer")],
     }
@@ -50,6 +66,10 @@ def pair(tmp_path_factory):
         for engines in pairs.values():
             for engine in engines:
                 stack.enter_context(engine)
+        flags = *TRITON, "--enforce-eager", "--dtype", "float32", "--max-model-len", 2048
+        flags += "--enable-prefix-caching", *FETCHING
+        mamba = partial(GpuEngine, tiny("nemotron_h", on_gpu=True), "kv_both", *flags, **SHARING)
+        pairs["mamba"] = list(map(stack.enter_context, replicas(mamba, mamba)))
         yield get
 
 
@@ -71,6 +91,17 @@ def test_replicas_fetch_each_others_prompts_and_answers(pair, name):
     _, answered = turn(fetcher, request(shared + tokens(9 * BLOCK)) | {"max_tokens": 2 * BLOCK + 9})
     assert_exact(fetcher, holder, answered, hit=len(shared))
     assert fetcher.said("tcp with" if "tcp" in name else "cuda-ipc with")
+
+
+@pytest.mark.parametrize(("name", "error"), [("eagle", 0.05), ("mamba", 0.005)])
+def test_a_draft_models_cache_and_states_are_fetched_too(pair, name, error):
+    (holder, fetcher), prompt = pair(name), tokens(1100)
+    _, answered = turn(holder, request(prompt) | {"max_tokens": 200})
+    body, counts, own = request(answered + tokens(30)), Counts(fetcher), Counts(holder)
+    logprobs = ask(fetcher, body)
+    ask(holder, body)
+    assert counts.loaded == own.hit > 500
+    assert logprobs[:2] == pytest.approx(ask(holder, uncached(body))[:2], abs=error)
 
 
 def test_a_prefill_fetches_the_answer_from_its_decode_and_sends_it_on(pair):

@@ -14,6 +14,7 @@ from tests.vllm_rig.requests import (
     about,
     alone,
     ask,
+    close_to,
     completion,
     tokens,
     turn,
@@ -174,3 +175,14 @@ def test_500_requests_are_right_while_holders_evict_freeze_die_and_restart():
         counts = {name: sum(engine.lookups(name) for engine in steady) for name in outcomes}
         print(len(done), "requests:", counts)
         assert counts["fetched"] and counts["failed"] + counts["holder_unusable"], counts
+
+
+def test_pipeline_stages_and_data_parallel_ranks_share_too():
+    ranks = sharing("kv_both", "--data-parallel-size", 2, "--api-server-count", 1, prefix_port=8901)
+    staged = sharing("kv_both", "-pp", 2, prefix_peers=["127.0.0.1:8901", "127.0.0.1:8902"])
+    with serving(ranks, staged):
+        staged.wait_for_peers(2)
+        for holder, fetcher in ((ranks, staged), (staged, ranks)) * 2:
+            expected, counts = ask(holder, body := completion(100)), Counts(fetcher)
+            assert ask(fetcher, body) == close_to(expected) and counts.loaded == 96
+            holder.wait_until_empty()

@@ -16,10 +16,19 @@ from kvxfer.integrations.vllm import prefill_worker
 from kvxfer.integrations.vllm.decode_worker import DecodeWorker
 from kvxfer.integrations.vllm.formats import Format
 from kvxfer.integrations.vllm.layout import Layout
-from kvxfer.integrations.vllm.params import TransferKey
+from kvxfer.integrations.vllm.params import TransferKey, prefix_key
 from kvxfer.integrations.vllm.prefill_worker import PrefillWorker
+from kvxfer.integrations.vllm.prefix_worker import PrefixWorker
 from kvxfer.integrations.vllm.settings import Settings
-from kvxfer.integrations.vllm.step import Chunk, Claim, Load, Step
+from kvxfer.integrations.vllm.step import (
+    Chunk,
+    Claim,
+    Load,
+    PrefixEnd,
+    PrefixLoad,
+    PrefixMove,
+    Step,
+)
 from tests.harness.endpoints import until
 from tests.harness.jobs import started_jobs
 from tests.harness.lines import Lines
@@ -447,6 +456,22 @@ def test_a_requests_priority_reaches_the_workers(pair, prefills, decodes, effect
     forward(prefill, chunks=[source.chunk(priority=prefills)])
     assert poll(decode) == ARRIVED
     assert [job.priority for job in jobs] == [effective]
+
+
+@pytest.mark.parametrize(("computes", "priority"), [(True, -(2**63)), (False, 1 - 2**63)])
+def test_a_shared_prefix_moves_below_every_other_priority(start, computes, priority):
+    ranks = source, target = Rank(), Rank(block=32)
+    ends = [(start(PrefillWorker, r.layout), start(DecodeWorker, r.layout)) for r in ranks]
+    holder, fetcher = (PrefixWorker(r.layout, *both) for r, both in zip(ranks, ends, strict=True))
+    key, jobs = prefix_key("prefix/1", b"name", 64, {}, None), started_jobs(ends[1][1].receiver)
+    source.compute()
+    holder.serve(Step(served=[PrefixMove(key, [source.table], 20)], computes=computes))
+    load = PrefixLoad("d", PrefixMove(key, [target.table], 20), 32, [ends[0][0].address])
+    fetcher.fetch(Step(fetched=[load]))
+    assert until(fetcher.finished) == {"d"} and fetcher.report().fetched[0].error is None
+    assert target.holds_exactly(range(32, 64)) and [job.priority for job in jobs] == [priority]
+    until(lambda: not (holder.finished() or holder.busy))
+    assert holder.report().served == [PrefixEnd("prefix/1", None)]
 
 
 def test_a_step_does_not_walk_the_idle_loads_postponed_loads_or_held_caches(start, monkeypatch):

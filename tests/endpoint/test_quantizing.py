@@ -46,7 +46,8 @@ def test_every_number_is_rounded_as_an_engine_would_and_half_the_bytes_move(clus
     scales = [
         s for layer in SCALES for part in (layer.k, layer.v) for s in np.broadcast_to(part, HEADS)
     ]
-    for source, target in PAIRS:
+    # RDMA narrows with the code that the streams use, and each pair is slow in the emulated guest.
+    for source, target in PAIRS[:1] if cluster.path.transport == "rdma" else PAIRS:
         narrow = replace(wide, dtype=target, static_scales=SCALES, quantize=True)
         sender.start("Sender", replace(wide, dtype=source), len(blocks), cluster.path)
         receiver.start("Receiver", narrow, len(blocks), cluster.path, checksum=True)

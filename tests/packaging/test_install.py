@@ -14,7 +14,7 @@ import pytest
 
 from tests.daemon.processes import GEOMETRY, ITERATION_BYTES, ROOT, WORKLOAD, environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.second_series, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 COMPILE = """
 import pathlib, kvxfer.kernels._launcher, kvxfer.gpu.nvrtc
 package = pathlib.Path(kvxfer.__file__).parent

@@ -20,6 +20,10 @@ class Kernel(enum.StrEnum):
     rope_store = enum.auto()
     attention = enum.auto()
     decode = enum.auto()
+    prompts = enum.auto()
+    batches = enum.auto()
+    fp8 = enum.auto()
+    window = enum.auto()
 
 
 class Dtype(enum.StrEnum):
@@ -39,14 +43,21 @@ def kernels(
     page_len: Annotated[
         int | None,
         typer.Option(
-            "--page-len", "--page_len", min=1, help="Page size; else append has 16, attention 8."
+            "--page-len",
+            "--page_len",
+            min=1,
+            help="Page size; else 8 for attention and decode, and 16 for the rest.",
         ),
     ] = None,
     dtype: Annotated[
-        Dtype | None, typer.Option(help="Else bfloat16 for store and RoPE, float16 for the rest.")
+        Dtype | None,
+        typer.Option(
+            help="Else float16 for append, attention and decode, and bfloat16 for the rest."
+        ),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Few shapes and small pools.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    head_dim: Annotated[int, typer.Option(min=1, max=512, help="Head size in attention.")] = 128,
 ) -> None:
     """Time the cache kernels beside plain torch, and FlashInfer and SGLang if installed."""
     if seqlen < batch_size:
@@ -68,6 +79,7 @@ def kernels(
         batch_size=batch_size,
         page_len=page_len,
         dtype=getattr(torch, dtype) if dtype else None,
+        head_dim=head_dim,
     )
     names = [name.value for name in Kernel if not kernel or name in kernel]
     try:

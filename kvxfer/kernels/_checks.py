@@ -1,5 +1,6 @@
 """Argument checks. Each raises a `ValueError` that names the argument."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -74,3 +75,16 @@ def writable(name: str, tensor: Tensor) -> None:
 def one_of(name: str, value: object, *allowed: str) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}")
+
+
+def scale(name: str, value: float | None, default: float = 1.0) -> float:
+    if value is None:
+        return default
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}")
+    return float(value)
+
+
+def scaled_cache(k_cache: Tensor) -> None:
+    if k_cache.dtype not in FP8:
+        raise ValueError(f"k_scale and v_scale are for fp8 caches, but k_cache is {k_cache.dtype}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvxfer.gpu.driver import call, context, driver, entry_point, on_device
+from kvxfer.gpu.driver import attribute, call, context, driver, entry_point, on_device
 from kvxfer.gpu.nvrtc import compile_cubin
 from kvxfer.kernels._launcher import Launch
 from kvxfer.kernels._operator import Run
@@ -31,6 +31,7 @@ C_TYPES = {
 class Gpu(NamedTuple):
     arch: int
     multiprocessors: int
+    shared_bytes: int  # the most that one thread block may have
 
 
 class _Kernel(NamedTuple):
@@ -47,7 +48,9 @@ def describe(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     if properties.major < 8:
         raise ValueError(f"{device} is a {properties.name}; kernels need compute capability 8.0")
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    arch = 10 * properties.major + properties.minor
+    shared_bytes = attribute(device.index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    return Gpu(arch, properties.multi_processor_count, shared_bytes)
 
 
 def index_types(**tensors: Tensor) -> dict[str, object]:
@@ -76,16 +79,41 @@ def prepare(
     shared_bytes: int = 0,
     addresses: Sequence[tuple[int, int]],
     constants: Sequence[int],
+    maps: Sequence[tuple[int, Sequence[int]]] = (),
 ) -> Run:
     """Return the `Run` of the kernel `name`, from the file of that name.
 
     The kernel takes one struct of 8-byte fields: `addresses`, each given as a tensor's place in the
-    call and a byte offset; then the call's floats; then `constants`.
+    call and a byte offset; then the call's floats; then `constants`. After the struct come `maps`,
+    each a `tensor_map` with the place in `addresses` of its tensor.
     """
     function = _load(device, name, defines, shared_bytes).function
     primary, early_start = int(context(device.index)), describe(device).arch >= 90
-    geometry = blocks, threads, shared_bytes
-    return Launch(entry_point, primary, function, *geometry, early_start, addresses, constants).run
+    geometry, arguments = (blocks, threads, shared_bytes), (addresses, constants, maps)
+    return Launch(entry_point, primary, function, *geometry, early_start, *arguments).run
+
+
+def tensor_map(pool: Tensor, tokens: int) -> list[int]:
+    """Describe a 16-bit pool to Hopper's TMA, which copies boxes of `tokens` by 64 elements."""
+    cu, axes = driver(), (3, 1, 2, 0)
+    # An axis of one entry may have any stride, but the driver checks it.
+    strides = (pool.stride(i) * pool.itemsize if pool.shape[i] > 1 else 16 for i in axes[1:])
+    with on_device(pool.device.index):
+        encoded = call(
+            "cuTensorMapEncodeTiled",
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(axes),
+            pool.data_ptr(),
+            [cu.cuuint64_t(pool.shape[i]) for i in axes],
+            [cu.cuuint64_t(stride) for stride in strides],
+            [cu.cuuint32_t(size) for size in (64, tokens, 1, 1)],
+            [cu.cuuint32_t(1) for _ in axes],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return list((ctypes.c_uint64 * 16).from_address(encoded.getPtr()))
 
 
 def in_order(tensors: int) -> list[tuple[int, int]]:

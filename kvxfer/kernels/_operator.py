@@ -13,7 +13,8 @@ from kvxfer.kernels import _checks
 from kvxfer.kernels._launcher import signature, use_tensor_type
 
 T = TypeVar("T")
-Run = Callable[[tuple[Tensor, ...], tuple[float, ...]], None]
+Tensors = tuple[Tensor | None, ...]
+Run = Callable[[Tensors, tuple[float, ...]], None]
 """Does a planned call, given its tensors and its float arguments."""
 
 _PLANS_KEPT = 1024
@@ -28,7 +29,7 @@ class Operator:
     calls with those shapes, strides, dtypes, devices and options. It must keep no tensor. Index
     tensors come first; `alignment` is what the addresses from `data_from` on share, up to 16.
     The `floats` are no part of a plan, so they may differ from layer to layer at no cost. A planner
-    or a twin may take several tensors as one NamedTuple.
+    or a twin may take several tensors as one NamedTuple, and those may be `Tensor | None`.
     """
 
     def __init__(
@@ -41,8 +42,8 @@ class Operator:
         floats: Sequence[str] = (),
     ) -> None:
         parameters = inspect.signature(planner).parameters.values()
-        self._names = [name for p in parameters for name in _tensor_names(p)]
-        self._data_from = self._names.index(data_from)
+        self._kinds = {name: kind for p in parameters for name, kind in _tensor_kinds(p).items()}
+        self._data_from = list(self._kinds).index(data_from)
         self._planner = _flattened(planner)
         self._writes = writes
         self._plans: dict[tuple[bytes | None, tuple[Any, ...]], Run] = {}
@@ -50,13 +51,13 @@ class Operator:
         options = [
             f"{p.annotation.__name__} {p.name}"
             for p in parameters
-            if not _tensor_names(p) and p.kind is not p.KEYWORD_ONLY
+            if not _tensor_kinds(p) and p.kind is not p.KEYWORD_ONLY
         ]
         self._op = self._register(name, options, floats)
 
     def __call__(
         self,
-        tensors: tuple[Tensor, ...],
+        tensors: Tensors,
         options: tuple[Any, ...] = (),
         floats: tuple[float, ...] = (),
     ) -> None:
@@ -66,9 +67,7 @@ class Operator:
         else:
             self._run(tensors, options, floats)
 
-    def _run(
-        self, tensors: tuple[Tensor, ...], options: tuple[Any, ...], floats: tuple[float, ...]
-    ) -> None:
+    def _run(self, tensors: Tensors, options: tuple[Any, ...], floats: tuple[float, ...]) -> None:
         key = signature(tensors, self._data_from), options
         run = self._plans.get(key)
         if run is None:
@@ -79,18 +78,22 @@ class Operator:
                 self._plans[key] = run
         run(tensors, floats)
 
-    def _plan(self, tensors: tuple[Tensor, ...], options: tuple[Any, ...]) -> Run:
-        named = dict(zip(self._names, tensors, strict=True))
+    def _plan(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Run:
+        named = {
+            name: tensor
+            for (name, kind), tensor in zip(self._kinds.items(), tensors, strict=True)
+            if tensor is not None or kind is Tensor
+        }
         _checks.same_device(named)
-        for name in self._writes:
+        for name in filter(named.__contains__, self._writes):
             _checks.writable(name, named[name])
         alignment = math.gcd(16, *(tensor.data_ptr() for tensor in tensors[self._data_from :]))
         return self._planner(*tensors, *options, alignment=alignment)
 
     def _register(self, name: str, options: list[str], floats: Sequence[str]) -> Any:
         tensors = [
-            f"Tensor(a{i}!) {arg}" if arg in self._writes else f"Tensor {arg}"
-            for i, arg in enumerate(self._names)
+            f"Tensor{f'(a{i}!)' * (arg in self._writes)}{'?' * (kind is not Tensor)} {arg}"
+            for i, (arg, kind) in enumerate(self._kinds.items())
         ]
         schema = ", ".join([*tensors, *options, *(f"float {arg}" for arg in floats)])
         first, last = len(tensors), len(tensors) + len(options)
@@ -108,7 +111,7 @@ def on_cpu(twin: Callable[..., None]) -> Run:
     """The `Run` that calls `twin(*tensors, *floats)`."""
     twin = _flattened(twin)
 
-    def run(tensors: tuple[Tensor, ...], floats: tuple[float, ...]) -> None:
+    def run(tensors: Tensors, floats: tuple[float, ...]) -> None:
         with torch.no_grad():
             twin(*tensors, *floats)
 
@@ -119,15 +122,17 @@ def nothing(*_: object) -> None:
     """The `Run` of an empty batch."""
 
 
-def _tensor_names(parameter: inspect.Parameter) -> Sequence[str]:
+def _tensor_kinds(parameter: inspect.Parameter) -> dict[str, object]:
     kind = parameter.annotation
-    return (parameter.name,) if kind is Tensor else getattr(kind, "_fields", ())
+    if kind is Tensor:
+        return {parameter.name: kind}
+    return inspect.get_annotations(kind) if hasattr(kind, "_fields") else {}
 
 
 def _flattened(function: Callable[..., T]) -> Callable[..., T]:
     """Return `function`, taking the fields of its NamedTuple parameter one by one."""
     for at, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if (end := at + len(_tensor_names(parameter))) > at + 1:
+        if (end := at + len(_tensor_kinds(parameter))) > at + 1:
             group = parameter.annotation
             return lambda *a, **named: function(*a[:at], group(*a[at:end]), *a[end:], **named)
     return function

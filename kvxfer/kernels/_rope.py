@@ -54,21 +54,14 @@ def rope_store(
         scales = _scale_tensor("k_scale", k_scale, k), _scale_tensor("v_scale", v_scale, k)
         _rope_store_scaled((*scales, *tensors), (is_neox,))
     else:
-        _rope_store(
-            tensors, (is_neox, True), (_scale("k_scale", k_scale), _scale("v_scale", v_scale))
-        )
-
-
-def _scale(name: str, scale: float | None) -> float:
-    if scale is not None and not 0 < scale < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {scale}")
-    return 1.0 if scale is None else float(scale)
+        numbers = _checks.scale("k_scale", k_scale), _checks.scale("v_scale", v_scale)
+        _rope_store(tensors, (is_neox, True), numbers)
 
 
 def _scale_tensor(name: str, scale: float | Tensor | None, like: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
         return scale
-    return like.new_full((), _scale(name, scale), dtype=torch.float32)
+    return like.new_full((), _checks.scale(name, scale), dtype=torch.float32)
 
 
 def _check_rotation(positions: Tensor, cos_sin_cache: Tensor, q: Tensor, k: Tensor) -> None:
@@ -109,8 +102,8 @@ def _plan_rope_store(
     _checks.shape("v_cache", v_cache, *k_cache.shape)
     _checks.dtype("k_cache", k_cache, [k.dtype, *_checks.FP8])
     _checks.same_dtype("v_cache", v_cache, "k_cache", k_cache)
-    if scaled and k_cache.dtype not in _checks.FP8:
-        raise ValueError(f"k_scale and v_scale are for fp8 caches, but k_cache is {k_cache.dtype}")
+    if scaled:
+        _checks.scaled_cache(k_cache)
     for name, scale in zip(("k_scale", "v_scale"), scales, strict=False):
         _checks.dtype(name, scale, [torch.float32])
         if scale.numel() != 1:

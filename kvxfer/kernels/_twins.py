@@ -1,8 +1,7 @@
-"""Each kernel in plain torch, for CPU tensors. The arguments have been checked."""
+"""The kernels that fill a cache, in plain torch, for CPU tensors. Arguments have been checked."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from kvxfer.kernels import _checks
 from kvxfer.kernels._counter import count_on_cpu
@@ -84,46 +83,6 @@ def rope_store(
         _put(pool, indices[live], rows)
 
 
-def attention(
-    cu_query_lens: Tensor,
-    block_tables: Tensor,
-    context_lens: Tensor,
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    out: Tensor,
-    scale: float,
-    layout: str,
-) -> None:
-    if layout == "packed":
-        k_pool, v_pool = k_cache.permute(0, 3, 1, 2, 4), v_cache.permute(0, 3, 1, 2)
-    else:
-        k_pool, v_pool = token_major(k_cache, layout), token_major(v_cache, layout)
-    blocks, block_size = v_pool.shape[:2]
-    bounds = cu_query_lens.clamp(0, len(q))
-    fits = (context_lens >= 0) & (context_lens.long() <= block_tables.shape[1] * block_size)
-    count_on_cpu(
-        torch.cat([bounds != cu_query_lens, bounds.diff() < 0, ~fits & (bounds.diff() > 0)])
-    )
-
-    out.zero_()
-    starts, ends, contexts = bounds[:-1].tolist(), bounds[1:].tolist(), context_lens * fits
-    for start, end, context, table in zip(
-        starts, ends, contexts.tolist(), block_tables, strict=True
-    ):
-        start = max(start, end - context)  # earlier queries see no key
-        if start >= end:
-            continue
-        pages = table[: -(-context // block_size)].long()
-        known = (pages >= 0) & (pages < blocks)
-        count_on_cpu(~known)
-        keys, values = (_gather(pool, pages, known)[:context] for pool in (k_pool, v_pool))
-        visible = torch.ones(end - start, context, dtype=torch.bool).tril(context - (end - start))
-        a, b, c = (x.flatten(2).transpose(0, 1)[None].float() for x in (q[start:end], keys, values))
-        result = scaled_dot_product_attention(a, b, c, visible, scale=scale, enable_gqa=True)
-        out[start:end] = result[0].transpose(0, 1)
-
-
 def _keep(wanted: Tensor, in_range: Tensor) -> Tensor:
     """The rows to write. Those that are wanted but out of range are counted."""
     count_on_cpu(wanted & ~in_range)
@@ -138,14 +97,6 @@ def _lookup(table: Tensor, at: Tensor) -> Tensor:
 
 def _put(pool: Tensor, slot: Tensor, rows: Tensor) -> None:
     pool[slot // pool.shape[1], slot % pool.shape[1]] = rows
-
-
-def _gather(pool: Tensor, pages: Tensor, known: Tensor) -> Tensor:
-    if known.all():
-        return pool[pages].flatten(0, 1)
-    gathered = pool.new_zeros(len(pages), *pool.shape[1:])
-    gathered[known] = pool[pages[known]]
-    return gathered.flatten(0, 1)
 
 
 def _rotate(live: Tensor, angles: Tensor, q: Tensor, k: Tensor, is_neox: bool) -> None:

@@ -29,6 +29,42 @@ class Fused(NamedTuple):
     v_cache: Tensor
 
 
+class Attention(NamedTuple):
+    """The tensors of `paged_attention`."""
+
+    cu_query_lens: Tensor
+    block_tables: Tensor
+    context_lens: Tensor
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    lse: Tensor | None
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    out: Tensor
+
+    def pools(self, layout: str) -> tuple[Tensor, Tensor]:
+        """K and V. Packed K has a head's elements in two axes."""
+        if layout == "packed":
+            return self.k_cache.permute(0, 3, 1, 2, 4), self.v_cache.permute(0, 3, 1, 2)
+        return token_major(self.k_cache, layout), token_major(self.v_cache, layout)
+
+    def scales(self, layout: str) -> list[Tensor | None]:
+        """Those of K and V, each as `[blocks, tokens, kv_heads]`."""
+        shape = self.pools(layout)[1].shape[:3]
+
+        def expanded(scale: Tensor) -> Tensor:
+            if not is_by_token(scale):
+                return scale.reshape(-1).expand(shape)
+            return scale if layout == "NHD" else scale.transpose(1, 2)
+
+        return [None if x is None else expanded(x) for x in (self.k_scale, self.v_scale)]
+
+
+def is_by_token(scale: Tensor | None) -> bool:
+    return scale is not None and scale.ndim == 3 and scale.numel() != 1
+
+
 def rows_and_pool(name: str, rows: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
     """View the argument `name` and its cache of slots in those forms. Either may be flat."""
     if rows.ndim not in (2, 3):

@@ -2,12 +2,41 @@ import pytest
 import torch
 
 from kvxfer import kernels
+from kvxfer.kernels import _attention
+from kvxfer.kernels._attention import gpu
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture
 def device(request):
     """Each test must read, with a reset, whatever it expects to be out of range."""
     torch.manual_seed(0)
     kernels.out_of_range_count(request.param, reset=True)
     yield request.param
     assert kernels.out_of_range_count(request.param, reset=True) == 0
+
+
+def pytest_generate_tests(metafunc):
+    if "attention_kernel" in metafunc.fixturenames:
+        on_gpu = [
+            pytest.param("cuda", kernel, marks=pytest.mark.gpu)
+            for kernel in ("default", "prefill", "ampere")
+        ]
+        metafunc.parametrize(
+            ("device", "attention_kernel"), [("cpu", "twin"), *on_gpu], indirect=True
+        )
+    elif "device" in metafunc.fixturenames:
+        on_gpu = pytest.param("cuda", marks=pytest.mark.gpu)
+        metafunc.parametrize("device", ["cpu", on_gpu], indirect=True)
+
+
+@pytest.fixture
+def attention_kernel(request, monkeypatch):
+    """Runs attention as it chooses, as it does on large batches, and with Ampere's instructions."""
+    describe = gpu.describe
+    monkeypatch.setattr(_attention._attention, "_plans", {})
+    if request.param == "prefill":
+        # With few thread blocks, each takes many tiles, as it does in a large batch.
+        monkeypatch.setattr(gpu, "describe", lambda x: describe(x)._replace(multiprocessors=3))
+        monkeypatch.setattr(gpu, "_fills_the_gpu", lambda *_: True)
+    elif request.param == "ampere":
+        monkeypatch.setattr(gpu, "describe", lambda x: describe(x)._replace(arch=80))

@@ -68,22 +68,27 @@ def rotated(x, table, positions, is_neox):
     return x
 
 
-def attended(q, k, v, scale):
+def attended_with_lse(q, k, v, scale, window=None):
     """One request's causal attention, one query at a time. All are [tokens, heads, dim]."""
     q, k, v = float64(q), float64(k), float64(v)
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    out = np.zeros(q.shape)
+    out, lse = np.zeros((*q.shape[:2], v.shape[2])), np.full(q.shape[:2], -np.inf)
     for i in range(len(q)):
-        seen = len(k) - len(q) + i + 1
-        if seen > 0:
-            scores = np.einsum("hd,thd->th", q[i], k[:seen]) * scale
-            weights = np.exp(scores - scores.max(axis=0))
-            out[i] = np.einsum("th,thd->hd", weights / weights.sum(axis=0), v[:seen])
-    return out
+        end = len(k) - len(q) + i + 1
+        if end > 0:
+            seen = slice(max(end - (window or end), 0), end)
+            scores = np.einsum("hd,thd->th", q[i], k[seen]) * scale
+            lse[i] = np.logaddexp.reduce(scores)
+            out[i] = np.einsum("th,thd->hd", np.exp(scores - lse[i]), v[seen])
+    return out, lse
 
 
-def assert_attention(actual, exact):
-    # Tensor cores take the weights in the tensors' dtype, so those are rounded too.
-    eps = torch.finfo(actual.dtype).eps
+def attended(q, k, v, scale):
+    return attended_with_lse(q, k, v, scale)[0]
+
+
+def assert_attention(actual, exact, weights=None):
+    # Tensor cores take the weights in 16 bits, as a rule in the result's dtype.
+    eps = torch.finfo(weights or actual.dtype).eps
     assert_rounded(actual, exact, slack=max(2 * eps, 5e-6))
     assert np.linalg.norm(float64(actual) - exact) <= max(eps, 2e-6) * np.linalg.norm(exact)

@@ -100,7 +100,14 @@ def test_each_wrong_tensor_is_named(function, spoil):
         (kernels.rope_store, "v_cache", FP8["v_cache"]),
         (kernels.rope_store, "k_scale", 2.0),
         (kernels.paged_attention, "q", half(3, 3, 16)),
-        (kernels.paged_attention, "q", half(3, 4, 264)),
+        (kernels.paged_attention, "q", half(3, 4, 520)),
+        (kernels.paged_attention, "v_cache", half(4, 8, 2, 520)),
+        (kernels.paged_attention, "v_cache", half(4, 8, 1, 16)),
+        (kernels.paged_attention, "v_cache", half(4, 8, 2, 16).to(torch.float8_e4m3fn)),
+        (kernels.paged_attention, "k_scale", 2.0),
+        (kernels.paged_attention, "v_scale", torch.ones(2)),
+        (kernels.paged_attention, "window", 0),
+        (kernels.paged_attention, "window", 2.5),
         (kernels.paged_attention, "block_tables", index(2, 2)),
         (kernels.paged_attention, "layout", "flat"),
         (kernels.paged_attention, "scale", 0.0),
@@ -114,6 +121,14 @@ def test_arguments_that_do_not_fit_together(function, name, value):
 @pytest.mark.parametrize("scale", [0.0, -1.0, float("inf"), torch.ones(3), half(2)])
 def test_bad_fp8_scales(scale):
     assert_refused(kernels.rope_store, "v_scale", FP8 | {"v_scale": scale})
+
+
+@pytest.mark.parametrize(
+    "scale", [0.0, float("nan"), torch.ones(3), half(2), torch.ones(4, 2, 8), torch.ones(4, 8)]
+)
+def test_bad_fp8_scales_in_attention(scale):
+    caches = dict.fromkeys(FP8, half(4, 8, 2, 16).to(torch.float8_e4m3fn))
+    assert_refused(kernels.paged_attention, "k_scale", caches | {"k_scale": scale})
 
 
 def test_a_packed_cache_must_have_the_packed_shapes():

@@ -1,59 +1,12 @@
-import numpy as np
 import pytest
 import torch
 
 from kvxfer import kernels
-from kvxfer.kernels import _attention
 
-from .support import FLOATS, Guarded, assert_attention, attended, indptr, ints
+from .problem import LAYOUTS, MIXED, Problem
+from .support import FLOATS, assert_attention
 
-LAYOUTS = ["NHD", "HND", "packed"]
-# (queries, context): a prefill, a chunk of one, decodes, and lengths around the tiles of 64.
-MIXED = [(70, 70), (33, 203), (1, 1), (1, 129), (64, 64), (5, 65)]
-
-
-class Problem:
-    """Requests in scattered blocks. All else is NaN, and unused table entries are out of range."""
-
-    def __init__(self, lengths, device, dtype=torch.float16, heads=(4, 2), dim=64, block_size=16):
-        self.device, self.dtype = device, dtype
-        counts = [-(-context // block_size) for _, context in lengths]
-        free = torch.randperm(sum(counts) + 2).tolist()
-        self.pools = torch.full((2, len(free), block_size, heads[1], dim), torch.nan, dtype=dtype)
-        self.tables = torch.full((len(lengths), max(counts, default=0) + 1), 2**31 - 1)
-        self.starts = indptr(queries for queries, _ in lengths)
-        self.contexts = [context for _, context in lengths]
-        # Q is a view of a wider tensor, as it is of a fused QKV.
-        self.q = torch.randn(self.starts[-1], heads[0] + 2, dim).to(device, dtype)[:, : heads[0]]
-        self.kv = [torch.randn(2, n, heads[1], dim).to(dtype) for n in self.contexts]
-        for table, kv in zip(self.tables, self.kv, strict=True):
-            for i, start in enumerate(range(0, kv.shape[1], block_size)):
-                table[i], part = free.pop(), kv[:, start : start + block_size]
-                self.pools[:, table[i], : part.shape[1]] = part
-
-    def caches(self, layout):
-        k, v = self.pools
-        if layout == "HND":
-            k, v = k.transpose(1, 2), v.transpose(1, 2)
-        elif layout == "packed":
-            k = k.unflatten(3, (-1, 16 // k.itemsize)).permute(0, 2, 3, 1, 4)
-            v = v.permute(0, 2, 3, 1)
-        return [Guarded(x.shape, self.dtype, self.device).tensor.copy_(x) for x in (k, v)]
-
-    def run(self, layout="NHD", scale=None, index_type=torch.int32):
-        indexes = (
-            ints(self.starts, self.device, index_type),
-            self.tables.to(self.device, index_type),
-            ints(self.contexts, self.device, index_type),
-        )
-        torch.full_like(self.q, torch.nan)  # so that memory which the output reuses is not zeros
-        return kernels.paged_attention(self.q, *self.caches(layout), *indexes, scale, layout)
-
-    def exact(self, scale=None):
-        out = np.zeros(self.q.shape)
-        for start, end, (k, v) in zip(self.starts, self.starts[1:], self.kv, strict=False):
-            out[start:end] = attended(self.q[start:end], k, v, scale or k.shape[2] ** -0.5)
-        return out
+pytestmark = pytest.mark.usefixtures("attention_kernel")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -110,14 +63,27 @@ def test_a_scale_that_would_overflow_a_plain_softmax(device):
     assert_attention(problem.run(scale=6.0), problem.exact(scale=6.0))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["NHD", "packed"])
-@pytest.mark.parametrize(("dim", "dtype"), [(128, torch.float16), (88, torch.bfloat16)])
-def test_the_instructions_of_other_gpus_than_hopper(monkeypatch, layout, dim, dtype):
-    gpu = _attention.describe(torch.device("cuda", 0))
-    monkeypatch.setattr(_attention, "describe", lambda _: gpu._replace(arch=80))
-    problem = Problem(MIXED, "cuda", dtype, heads=(5, 1), dim=dim)
-    assert_attention(problem.run(layout), problem.exact())
+@pytest.mark.parametrize(
+    ("dim", "v_dim"), [(512, 512), (320, 264), (192, 128), (64, 128), (128, 40), (72, 456)]
+)
+def test_wide_heads_and_unequal_widths(device, layout, dim, v_dim):
+    for lengths in MIXED, [(2, 600)]:  # whole, and split
+        problem = Problem(lengths, device, torch.bfloat16, (2, 1), dim, v_dim=v_dim)
+        assert_attention(problem.run(layout), problem.exact())
+
+
+def test_scores_that_keep_rising(device):
+    """The softmax rescales its sums only now and then, and here it must do so often."""
+    problem = Problem([(150, 900)], device, heads=(2, 1))
+    problem.q[:, :, 0] = 4
+    problem.kv[0][0][:, 0, 0] = torch.arange(900) / 12
+    assert_attention(problem.run(), problem.exact())
+
+
+def test_rows_that_are_aligned_to_four_bytes_only(device):
+    problem = Problem(MIXED, device)
+    assert_attention(problem.run(padding=2), problem.exact())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -132,7 +98,7 @@ class TestEdges:
         problem = Problem([(2, 5), (3, 20), (70, 70)], device, dtype)
         exact = problem.exact()
         exact[:2] = exact[5:] = 0
-        problem.starts, problem.tables, problem.contexts = [2, 5], problem.tables[1:2], [20]
+        problem.starts, problem.kv, problem.contexts = [2, 5], problem.kv[1:2], [20]
         assert_attention(problem.run(), exact)
 
     @pytest.mark.parametrize("lengths", [[], [(0, 9)]])
@@ -143,14 +109,16 @@ class TestEdges:
     @pytest.mark.parametrize("block", [-1, 7, 2**31 - 1])
     def test_a_block_out_of_range_reads_as_zeros(self, device, dtype, layout, block):
         problem = Problem([(4, 40), (3, 20)], device, dtype)
-        problem.tables[0, 1], problem.kv[0][:, 16:32] = block, 0
+        problem.bad_entries[0, 1] = block
+        for part in problem.kv[0]:
+            part[16:32] = 0
         assert_attention(problem.run(layout), problem.exact())
         assert kernels.out_of_range_count(device, reset=True) > 0
 
     @pytest.mark.parametrize("context", [-1, 65, 2**31 - 1])
     def test_a_context_beyond_the_table_gives_zeros(self, device, dtype, context):
         problem = Problem([(4, 40), (3, 20)], device, dtype)
-        problem.contexts[0], problem.kv[0] = context, problem.kv[0][:, :0]
+        problem.contexts[0], problem.kv[0] = context, [x[:0] for x in problem.kv[0]]
         assert_attention(problem.run(), problem.exact())
         assert kernels.out_of_range_count(device, reset=True) > 0
 
@@ -158,5 +126,11 @@ class TestEdges:
     def test_query_bounds_outside_q_are_counted(self, device, dtype, starts):
         problem = Problem([(4, 40), (3, 20)], device, dtype)
         problem.starts = starts
+        assert problem.run().shape == problem.q.shape
+        assert kernels.out_of_range_count(device, reset=True) > 0
+
+    def test_requests_that_overlap_write_nothing_else(self, device, dtype):
+        problem = Problem([(100, 100)] * 7, device, dtype)
+        problem.starts = [0, 700] * 4
         assert problem.run().shape == problem.q.shape
         assert kernels.out_of_range_count(device, reset=True) > 0

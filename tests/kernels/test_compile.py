@@ -10,7 +10,9 @@ import kvxfer
 from kvxfer.gpu import nvrtc
 from tests.daemon.processes import GEOMETRY, WORKLOAD, patched, report
 
-SOURCES = sorted(Path(kvxfer.__file__).parent.rglob("*.cu"))
+# test_attention_plans.py compiles these, as they are planned.
+ATTENTION = {"attention", "attention_scalar", "merge", "prefill", "schedule"}
+SOURCES = sorted(x for x in Path(kvxfer.__file__).parent.rglob("*.cu") if x.stem not in ATTENTION)
 STORE = (
     "K_BYTES=16 K_HEADS=8 K_VECTORS=16 K_PAGE_SIZE=16 "
     "V_BYTES=2 V_HEADS=1 V_VECTORS=3 V_PAGE_SIZE=16 "
@@ -19,10 +21,6 @@ POSITIONS = "APPEND_INDPTR_T=int KV_INDPTR_T=i64 LENGTHS_T=int "
 ROPE = (
     "POSITIONS_T=i64 INDICES_T=int TABLE_T=float Q_HEADS=32 KV_HEADS=8 DIM=128 "
     "ROTARY_DIM=64 VECTOR=8 TABLE_VECTOR=4 PAGE_SIZE=16 ELEMENT_T=BFloat16 "
-)
-ATTENTION = (
-    "CU_QUERY_LENS_T=int BLOCK_TABLES_T=int CONTEXT_LENS_T=i64 KV_HEADS=8 GROUP=4 "
-    "BLOCK_SIZE=16 STAGES=3 WGMMA={hopper} "
 )
 # Between them, the variants of a file take each of its branches. Other files need no defines.
 VARIANTS = {
@@ -39,12 +37,6 @@ VARIANTS = {
         ROPE + "NEOX=0 STORE=1 SCALE_TENSORS=0 CACHE_T=BFloat16",
         ROPE + "NEOX=1 STORE=1 SCALE_TENSORS=1 CACHE_T=E4M3",
     ],
-    "kernels/csrc/attention.cu": [
-        ATTENTION + "ELEMENT_T=Half DIM=128 PACKED=0 SPLIT=0",
-        ATTENTION + "ELEMENT_T=BFloat16 DIM=72 PACKED=1 SPLIT=1",
-    ],
-    "kernels/csrc/merge.cu": ["ELEMENT_T=Half DIM=128"],
-    "kernels/csrc/attention_scalar.cu": [ATTENTION + "ELEMENT_T=float DIM=64"],
 }
 
 
@@ -53,7 +45,7 @@ VARIANTS = {
 def test_every_source_compiles(source, arch):
     name = source.relative_to(Path(kvxfer.__file__).parent).as_posix()
     for variant in VARIANTS.get(name, [""]):
-        defines = dict(pair.split("=") for pair in variant.format(hopper=int(arch == 90)).split())
+        defines = dict(pair.split("=") for pair in variant.split())
         assert nvrtc.compile_cubin(source, arch, defines).startswith(b"\x7fELF")
 
 
@@ -81,7 +73,7 @@ def test_defines_headers_and_architecture_each_give_new_code(source):
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: path.name)
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx(path):
     name = path.relative_to(Path(kvxfer.__file__).parent).as_posix()
-    defines = dict(pair.split("=") for pair in VARIANTS.get(name, [""])[0].format(hopper=0).split())
+    defines = dict(pair.split("=") for pair in VARIANTS.get(name, [""])[0].split())
     ptx = nvrtc.compile_cubin(path, 990, defines)
     assert b"\n.target sm_1" in ptx and ptx.endswith(b"\0")
 

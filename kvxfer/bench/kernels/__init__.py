@@ -21,6 +21,10 @@ KERNELS: dict[str, Callable[[Settings], Iterator[Case]]] = {
     "rope_store": functools.partial(rope.cases, store=True),
     "attention": attention.cases,
     "decode": attention.decode_cases,
+    "prompts": attention.prompt_cases,
+    "batches": attention.batch_cases,
+    "fp8": attention.fp8_cases,
+    "window": attention.window_cases,
 }
 
 

@@ -1,20 +1,19 @@
-"""`paged_attention` over random blocks: prefill as in Llama 2 13B, decode as in Llama 3 8B."""
+"""`paged_attention` over random blocks, on small batches and on those that engines run."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.attention import SDPBackend
 
-from kvxfer import kernels
 from kvxfer.bench.kernels import peers
-from kvxfer.bench.kernels.case import OURS, Case, Settings, Step, close, label
+from kvxfer.bench.kernels.case import OURS, Case, Settings, Step
+from kvxfer.bench.kernels.paged import Model, PagedBatch, matches
 
-_DIM = 128
+_LLAMA_2_13B = Model(heads=40, kv_heads=40, dtype=torch.half, block_size=8)
+_LLAMA_3_8B = Model(heads=32, kv_heads=8, dtype=torch.bfloat16, block_size=16)
 # Queries and contexts.
-_BATCHES = [
+_SMALL_BATCHES = [
     ([64], [64]),
     ([128], [128]),
     ([64] * 8, [64] * 8),
@@ -22,111 +21,118 @@ _BATCHES = [
     ([64, 32, 16], [128, 256, 64]),
     ([1024], [1024]),
 ]
+_DECODING = [1] * 128, [4096] * 128
+_BATCHES = [
+    ([2048], [16384]),  # a chunk
+    ([1] * 63 + [1024], [4096] * 64),  # a chunk among decoding requests
+    _DECODING,
+    ([4] * 32, [8192] * 32),  # speculation
+]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    for queries, contexts in _BATCHES[::4] if settings.quick else _BATCHES:
-        yield _case(settings, "attention", queries, contexts, heads=40, kv_heads=40)
+    for lengths in _SMALL_BATCHES[::4] if settings.quick else _SMALL_BATCHES:
+        yield _small_case("attention", PagedBatch(settings, _LLAMA_2_13B, *lengths))
 
 
 def decode_cases(settings: Settings) -> Iterator[Case]:
-    for requests, context in [(1, 512)] if settings.quick else [(1, 8192), (8, 2048), (32, 1024)]:
-        yield _case(settings, "decode", [1] * requests, [context] * requests, heads=32, kv_heads=8)
+    model = _LLAMA_3_8B._replace(dtype=torch.half, block_size=8)
+    for count, context in [(1, 512)] if settings.quick else [(1, 8192), (8, 2048), (32, 1024)]:
+        yield _small_case("decode", PagedBatch(settings, model, [1] * count, [context] * count))
+
+
+def prompt_cases(settings: Settings) -> Iterator[Case]:
+    for tokens in [128] if settings.quick else [2048, 8192, 32768]:
+        yield _engine_case("prompts", PagedBatch(settings, _LLAMA_3_8B, [tokens], [tokens]))
+
+
+def batch_cases(settings: Settings) -> Iterator[Case]:
+    for lengths in [([1, 1, 32], [128] * 3)] if settings.quick else _BATCHES:
+        yield _engine_case("batches", PagedBatch(settings, _LLAMA_3_8B, *lengths))
+
+
+def fp8_cases(settings: Settings) -> Iterator[Case]:
+    """Decoding from fp8, beside the same values in the dtype of the queries."""
+    batch = PagedBatch(settings, _LLAMA_3_8B, *(([1], [128]) if settings.quick else _DECODING))
+    scale = 2**-5  # a power of 2, so that both hold exactly the same
+    narrow = [pool.div_(scale).to(torch.float8_e4m3fn) for pool in batch.pools]
+    for pool, rounded in zip(batch.pools, narrow, strict=True):
+        pool.copy_(rounded).mul_(scale)
+    k_scale, v_scale = torch.full((2, *narrow[0][:, 0].shape[:3]), scale, device=settings.device)
+    steps = {
+        OURS: batch.ours(narrow, k_scale=scale, v_scale=scale),
+        "kvxfer, scales by token": batch.ours(narrow, k_scale=k_scale, v_scale=v_scale),
+        "kvxfer, without fp8": batch.ours(),
+    }
+    moved = batch.q_bytes + sum(batch.contexts) * batch.token_bytes // batch.pools[0].itemsize
+    yield _case("fp8", batch, steps, moved=moved)
+
+
+def window_cases(settings: Settings) -> Iterator[Case]:
+    """A window, beside full attention over the same contexts."""
+    window, context, requests = (16, 128, 2) if settings.quick else (1024, 32768, 16)
+    for lengths in ([context], [context]), ([1] * requests, [context] * requests):
+        batch = PagedBatch(settings, _LLAMA_3_8B, *lengths)
+        seen = sum(min(n + window - 1, context) for n in batch.queries)
+        moved = batch.q_bytes + seen * batch.token_bytes
+        steps = {OURS: batch.ours(window=window)}
+        yield _case("window", batch, steps, moved=moved, window=window)
+
+
+def _small_case(name: str, batch: PagedBatch) -> Case:
+    steps = {OURS: batch.ours()}
+    if batch.settings.head_dim % 8 == 0:
+        steps["kvxfer, packed"] = batch.ours_packed()
+    steps |= _flashinfer(batch)
+    if batch.queries == batch.contexts:
+        steps["contiguous sdpa"] = batch.contiguous()
+    return _case(name, batch, steps | {"torch": batch.plain()})
+
+
+def _engine_case(name: str, batch: PagedBatch) -> Case:
+    steps = {OURS: batch.ours()} | _flashinfer(batch)
+    if peers.has_cudnn(batch.settings) and (
+        batch.queries == batch.contexts or max(batch.queries) == 1
+    ):
+        steps["contiguous cudnn"] = batch.contiguous(SDPBackend.CUDNN_ATTENTION)
+    return _case(name, batch, steps, best_of="flashinfer")
+
+
+def _flashinfer(batch: PagedBatch) -> dict[str, Step]:
+    flashinfer = peers.flashinfer(batch.settings)
+    if not flashinfer or batch.settings.head_dim not in (64, 128, 256):
+        return {}
+    hopper = torch.cuda.get_device_capability(batch.settings.device) == (9, 0)
+    backends = ["fa2", "fa3"] if hopper else ["fa2"]
+    steps = {f"flashinfer {x}": batch.flashinfer(flashinfer, (x, slice(None))) for x in backends}
+    # Engines give it the decoding requests of a mixed batch in a call of their own.
+    if 0 < (decoding := batch.queries.count(1)) < len(batch.queries):
+        parts = ("fa2", slice(decoding)), (backends[-1], slice(decoding, None))
+        steps["flashinfer, two calls"] = batch.flashinfer(flashinfer, *parts)
+    return steps
 
 
 def _case(
-    settings: Settings,
     name: str,
-    queries: list[int],
-    contexts: list[int],
-    heads: int,
-    kv_heads: int,
+    batch: PagedBatch,
+    steps: dict[str, Step],
+    moved: int | None = None,
+    window: int | None = None,
+    **more: Any,
 ) -> Case:
-    layers, block = settings.layers, settings.page_len or 8
-    counts = [-(-context // block) for context in contexts]
-    blocks = max(sum(counts), (512 if settings.quick else 8192) // block)
-    q = settings.random(layers, sum(queries), heads, _DIM, default=torch.half)
-    pools = settings.random(layers, blocks, 2, block, kv_heads, _DIM, default=torch.half)
-    pages = torch.randperm(blocks, device=settings.device)[: sum(counts)].int()
-    starts, tables = settings.indptr(queries), list(pages.split(counts))
-    batch = starts, pad_sequence(tables, batch_first=True), settings.int32(contexts)
-    masks = [
-        torch.ones(n, context, dtype=torch.bool, device=settings.device).tril(context - n)
-        for n, context in zip(queries, contexts, strict=True)
-    ]
-
-    def gathered(layer: int) -> list[Tensor]:
-        """Each request's `[2, heads, context, dim]`."""
-        return [
-            pools[layer][table].permute(1, 3, 0, 2, 4).flatten(2, 3)[:, :, :context]
-            for table, context in zip(tables, contexts, strict=True)
-        ]
-
-    def plain(layer: int, dtype: torch.dtype = q[0].dtype) -> Tensor:
-        caches = [kv.to(dtype) for kv in gathered(layer)]
-        parts = zip(q[layer].transpose(0, 1).split(queries, 1), caches, masks, strict=True)
-        out = [
-            scaled_dot_product_attention(
-                own[None].to(dtype), kv[:1], kv[1:], mask, enable_gqa=heads != kv_heads
-            )[0]
-            for own, kv, mask in parts
-        ]
-        return torch.cat(out, dim=1).transpose(0, 1)
-
-    expected = plain(0, torch.float32)
-    packed = [_pack(*pool.unbind(1)) for pool in pools]
-    steps: dict[str, Step] = {
-        OURS: lambda i: kernels.paged_attention(q[i], pools[i][:, 0], pools[i][:, 1], *batch),
-        "kvxfer, packed": lambda i: kernels.paged_attention(
-            q[i], *packed[i], *batch, None, "packed"
-        ),
-    }
-    if flashinfer := peers.flashinfer(settings):
-        last = settings.int32([(context - 1) % block + 1 for context in contexts])
-        table = starts, settings.indptr(counts), pages, last
-        hopper = torch.cuda.get_device_capability(settings.device) == (9, 0)
-        for backend in ["fa2", "fa3"] if hopper else ["fa2"]:
-            steps[f"flashinfer {backend}"] = _flashinfer(flashinfer, backend, table, q, pools)
-    if queries == contexts:
-        steps["contiguous sdpa"] = _contiguous(
-            q, [torch.stack(gathered(i), 1) for i in range(layers)]
-        )
-    steps["torch"] = plain
-
-    moved = 2 * q[0].nbytes + sum(contexts) * pools[0][0, :, 0].nbytes
-    shape = label(queries) + ("" if queries == contexts else f" of {label(contexts)}")
+    if batch.settings.quick:  # at full size, plain torch would take most of the run
+        steps.setdefault("torch", batch.plain(window))
+    exact: torch.Tensor = batch.plain(window, torch.float32)(0)
+    expected = dict.fromkeys(steps.values(), exact)
+    if window:
+        steps["kvxfer, no window"] = full = batch.ours()
+        expected[full] = batch.plain(None, torch.float32)(0)
     return Case(
         name,
-        shape,
-        moved,
-        layers,
+        batch.shape,
+        moved or batch.bytes,
+        batch.layers,
         steps,
-        lambda step: close(step(0).reshape(expected.shape), expected),
+        lambda step: matches(step(0), expected[step]),
+        **more,
     )
-
-
-def _pack(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    k = k.unflatten(3, (-1, 16 // k.itemsize))
-    return k.permute(0, 2, 3, 1, 4).contiguous(), v.permute(0, 2, 3, 1).contiguous()
-
-
-def _flashinfer(
-    flashinfer: Any, backend: str, table: tuple[Tensor, ...], q: list[Tensor], pools: list[Tensor]
-) -> Step:
-    """Its plan is made on the host, once for all layers, and is not timed."""
-    workspace = torch.zeros(512 << 20, dtype=torch.uint8, device=q[0].device)
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD", backend=backend)
-    heads, (block, kv_heads) = q[0].shape[1], pools[0].shape[2:4]
-    wrapper.plan(*table, heads, kv_heads, _DIM, block, causal=True, q_data_type=q[0].dtype)
-    return lambda i: wrapper.run(q[i], pools[i])
-
-
-def _contiguous(q: list[Tensor], kv: list[Tensor]) -> Step:
-    """Torch's attention on K and V that need no gathering, `[2, requests, heads, context, dim]`."""
-
-    def step(i: int) -> Tensor:
-        queries = q[i].unflatten(0, (kv[i].shape[1], -1)).transpose(1, 2)
-        keys, values = kv[i]
-        return scaled_dot_product_attention(queries, keys, values, is_causal=True).transpose(1, 2)
-
-    return step

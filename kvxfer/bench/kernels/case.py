@@ -23,6 +23,7 @@ class Settings:
     batch_size: int = 8
     page_len: int | None = None
     dtype: torch.dtype | None = None
+    head_dim: int = 128
 
     @property
     def layers(self) -> int:
@@ -50,6 +51,7 @@ class Case:
     is_right: Callable[[Step], bool]  # runs a step, and compares its result with plain torch's
     show_total: bool = False  # the time of all layers too
     show_host: bool = False  # what an eager call costs the host too
+    best_of: str = ""  # also show the fastest of the contenders whose names begin so
 
 
 def label(lengths: list[int]) -> str:

@@ -26,6 +26,14 @@ def sglang(settings: Settings, module: str) -> Any:
     return importlib.import_module(f"sglang.kernels.ops.{module}")
 
 
+def has_cudnn(settings: Settings) -> bool:
+    """Whether torch's cuDNN has attention for these settings."""
+    if settings.device.type != "cuda" or settings.dtype == torch.float32:
+        return False
+    hopper = torch.cuda.get_device_capability(settings.device) == (9, 0)
+    return settings.head_dim % 8 == 0 and settings.head_dim <= (256 if hopper else 128)
+
+
 def _usable(package: str, settings: Settings) -> bool:
     if settings.device.type != "cuda" or settings.dtype == torch.float32:
         return False

@@ -34,6 +34,9 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
             with torch.cuda.nvtx.range(label) if on_gpu else contextlib.nullcontext():
                 samples[name].append(timer())
 
+    if case.best_of and (rivals := [x for n, x in samples.items() if n.startswith(case.best_of)]):
+        samples[f"best {case.best_of}"] = min(rivals, key=statistics.median)
+
     results = {}
     for name, times in samples.items():
         p10, *_, p90 = statistics.quantiles(times, n=10, method="inclusive")

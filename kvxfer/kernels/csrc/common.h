@@ -8,6 +8,7 @@ __device__ u64 out_of_range;
 
 constexpr u32 WARP = 0xffffffff;
 #define MINUS_INFINITY __uint_as_float(0xff800000)
+constexpr float LOG2_E = 1.44269504f, LN_2 = 0.69314718f;
 
 INLINE void count_out_of_range() { atomicAdd(&out_of_range, 1ull); }
 
@@ -15,7 +16,8 @@ INLINE void count_out_of_range() { atomicAdd(&out_of_range, 1ull); }
 INLINE bool within(i64 index, i64 limit) { return u64(index) < u64(limit); }
 
 INLINE float warp_max(float x) {
-  for (int distance = 16; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, distance));
+  for (int distance = 16; distance > 0; distance /= 2)
+    x = fmaxf(x, __shfl_xor_sync(WARP, x, distance));
   return x;
 }
 
@@ -24,8 +26,12 @@ INLINE float warp_sum(float x) {
   return x;
 }
 
-struct RowStrides { i64 token, head, dim; };
-struct PoolStrides { i64 page, token, head, dim; };
+struct RowStrides {
+  i64 token, head, dim;
+};
+struct PoolStrides {
+  i64 page, token, head, dim;
+};
 
 template <int PAGE>
 INLINE i64 slot_offset(const PoolStrides& strides, u64 slot) {
@@ -33,7 +39,9 @@ INLINE i64 slot_offset(const PoolStrides& strides, u64 slot) {
 }
 
 template <class E, int N>
-struct alignas(sizeof(E) * N) Vector { E at[N]; };
+struct alignas(sizeof(E) * N) Vector {
+  E at[N];
+};
 
 template <int N, class E>
 INLINE Vector<E, N> load(const E* address) {
@@ -55,7 +63,9 @@ INLINE void save(E* address, const Vector<E, N>& x) {
 }
 
 template <int MANTISSA_BITS, int BIAS, int LARGEST>
-struct Fp8 { u8 bits; };
+struct Fp8 {
+  u8 bits;
+};
 using E4M3 = Fp8<3, 7, 448>;
 using E5M2 = Fp8<2, 15, 57344>;
 
@@ -84,7 +94,8 @@ INLINE Vector<E, N> round_all(const float (&x)[N]) {
   Vector<E, N> y;
   if constexpr (sizeof(E) == 2 && N % 2 == 0) {
 #pragma unroll
-    for (int i = 0; i < N / 2; ++i) reinterpret_cast<u32*>(&y)[i] = pack(E{}, x[2 * i], x[2 * i + 1]);
+    for (int i = 0; i < N / 2; ++i)
+      reinterpret_cast<u32*>(&y)[i] = pack(E{}, x[2 * i], x[2 * i + 1]);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) round_into(y.at[i], x[i]);

@@ -9,8 +9,12 @@ using u8 = unsigned char;
 
 #define INLINE __device__ __forceinline__
 
-struct Half { u16 bits; };
-struct BFloat16 { u16 bits; };
+struct Half {
+  u16 bits;
+};
+struct BFloat16 {
+  u16 bits;
+};
 
 // From Hopper on, a kernel may start while the previous one of its stream still runs, which hides
 // the launch. Until this returns it must write nothing, and what it reads is only a guess.
@@ -37,13 +41,16 @@ INLINE void prefetch(const void* address) {
 INLINE uint4 load_16_bytes(const void* address) {
   uint4 x;
   asm volatile("ld.relaxed.cta.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(address) : "memory");
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(address)
+               : "memory");
   return x;
 }
 
 INLINE void save_16_bytes(void* address, uint4 x) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-               ::"l"(address), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(x.x), "r"(x.y),
+               "r"(x.z), "r"(x.w)
+               : "memory");
 }
 
 INLINE float to_float(Half x) {
@@ -70,9 +77,31 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
-// Start copying `bytes` to shared memory, and fill the rest of 16 with zeros.
+INLINE uint4 load_shared(u32 address) {
+  uint4 x;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(address)
+               : "memory");
+  return x;
+}
+
+INLINE void save_shared(u32 address, uint4 x) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y),
+               "r"(x.z), "r"(x.w)
+               : "memory");
+}
+
+// Start copying `bytes` to shared memory, and fill the rest of SIZE, which is 16 or 4, with zeros.
+template <int SIZE = 16>
 INLINE void copy_async(u32 shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(bytes));
+  if constexpr (SIZE == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+                 "r"(bytes));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared), "l"(global),
+                 "r"(bytes));
+  }
 }
 
 INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -85,56 +114,26 @@ INLINE void wait_for_copies() {
 // Four 8x8 matrices. Each lane gives the address of one row.
 template <bool TRANSPOSE>
 INLINE void load_matrices(u32* x, u32 shared) {
-#define LOAD(MODE)                                                                 \
+#define LOAD(MODE)                                                                        \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared) : "memory")
-  if constexpr (TRANSPOSE) LOAD(".trans"); else LOAD("");
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                           \
+               : "r"(shared)                                                              \
+               : "memory")
+  if constexpr (TRANSPOSE)
+    LOAD(".trans");
+  else
+    LOAD("");
 #undef LOAD
 }
 
 // d[16x8] += a[16x16] b[16x8], by one warp.
-#define DEFINE_MMA(TYPE, NAME)                                                              \
-  INLINE void mma(TYPE, float* d, const u32* a, const u32* b) {                             \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME ".f32 "                      \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                    \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                \
+#define DEFINE_MMA(TYPE, NAME)                                               \
+  INLINE void mma(TYPE, float* d, const u32* a, const u32* b) {              \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME               \
+        ".f32 "                                                              \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                     \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
   }
 DEFINE_MMA(Half, "f16")
 DEFINE_MMA(BFloat16, "bf16")
-
-#if __CUDA_ARCH__ == 900
-// Hopper's d[64x64] += a[64x16] b[16x64], by four warps and in the background. An operand in shared
-// memory is given by a descriptor.
-#define EIGHT(MODE, i) \
-  MODE(d[i]), MODE(d[i + 1]), MODE(d[i + 2]), MODE(d[i + 3]), MODE(d[i + 4]), MODE(d[i + 5]), MODE(d[i + 6]), MODE(d[i + 7])
-#define ACCUMULATORS(MODE) EIGHT(MODE, 0), EIGHT(MODE, 8), EIGHT(MODE, 16), EIGHT(MODE, 24)
-#define WGMMA_TEXT(NAME)                                                     \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." NAME "." NAME                \
-  " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-#define DEFINE_WGMMA(TYPE, NAME)                                                                 \
-  INLINE void wgmma(TYPE, float* d, u64 a, u64 b, bool add) {                                    \
-    if (add)                                                                                     \
-      asm volatile(WGMMA_TEXT(NAME) "%32, %33, 1, 1, 1, 0, 0;" : ACCUMULATORS("+f") : "l"(a), "l"(b)); \
-    else                                                                                         \
-      asm volatile(WGMMA_TEXT(NAME) "%32, %33, 0, 1, 1, 0, 0;" : ACCUMULATORS("=f") : "l"(a), "l"(b)); \
-  }                                                                                              \
-  template <bool TRANSPOSE_B>                                                                    \
-  INLINE void wgmma(TYPE, float* d, const u32* a, u64 b) {                                       \
-    asm volatile(WGMMA_TEXT(NAME) "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"                     \
-                 : ACCUMULATORS("+f")                                                            \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B)));   \
-  }
-DEFINE_WGMMA(Half, "f16")
-DEFINE_WGMMA(BFloat16, "bf16")
-
-INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-INLINE void show_copies_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// Keeps the compiler from moving a use of an accumulator across the calls above.
-INLINE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-INLINE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-#endif

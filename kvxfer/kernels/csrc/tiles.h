@@ -1,8 +1,9 @@
 // Attention's two matrix products, on tiles in shared memory.
 //
-// A tile has 64 rows, and is stored as panels of 64 columns. The eight 16-byte vectors of a panel's
-// row are permuted by the row's number, which avoids bank conflicts and is the "128-byte swizzle"
-// that Hopper's wgmma reads. Packed V is transposed: a panel is 64 elements of a head by 64 keys.
+// A tile of Q has 64 rows, and one of K or V has KEYS. Each is stored as panels of 64 columns. The
+// eight 16-byte vectors of a panel's row are permuted by the row's number, which avoids bank
+// conflicts and is the "128-byte swizzle" that Hopper's wgmma reads. Packed V is transposed: a
+// panel is 64 elements of a head by 64 keys.
 //
 // Both kinds of instruction leave results in the same registers. A warp holds 16 rows; of each
 // 8 columns j, a lane has [4j] and [4j + 1] in row lane / 4, and [4j + 2] and [4j + 3] eight rows
@@ -10,58 +11,113 @@
 #pragma once
 #include "attention.h"
 
-constexpr int PANELS = (DIM + 63) / 64, PANEL_BYTES = 64 * 128, TILE_BYTES = PANELS * PANEL_BYTES;
-constexpr int DIM_STEPS = (DIM + 15) / 16;
+// Registers hold the sums of 256 columns of V. Wider heads are shared by two thread blocks.
+constexpr int K_PANELS = (K_DIM + 63) / 64, K_STEPS = (K_DIM + 15) / 16;
+constexpr int V_PARTS = (V_DIM + 255) / 256, V_PANELS = (V_DIM + 64 * V_PARTS - 1) / (64 * V_PARTS);
+constexpr int Q_PANEL_BYTES = 64 * 128, PANEL_BYTES = KEYS * 128;
+constexpr int Q_BYTES = K_PANELS * Q_PANEL_BYTES, K_BYTES = K_PANELS * PANEL_BYTES,
+              V_BYTES = V_PANELS * PANEL_BYTES;
 
+// The type of the weights, and of V in its tile.
+using Weight = WEIGHT_T;
+
+using Scores = float[KEYS / 2];
+using Weights = u32[KEYS / 4];
+using Sums = float[32 * V_PANELS];
+
+template <int PANEL = PANEL_BYTES>
 INLINE u32 tile_offset(u32 row, u32 vector) {
-  return vector / 8 * PANEL_BYTES + row * 128 + (vector % 8 ^ row % 8) * 16;
+  return vector / 8 * PANEL + row * 128 + (vector % 8 ^ row % 8) * 16;
 }
 
-// Both products call `meanwhile`, which runs beside them where the hardware allows.
-#if WGMMA
+// Which of a warpgroup's 64 rows a lane holds.
+INLINE int own_row(int half) {
+  return threadIdx.x % 128 / 32 * 16 + 8 * half + threadIdx.x % 32 / 4;
+}
 
-// The address, 1024 bytes from eight rows to the next, and the swizzle mode.
+// A warp's 16 rows of Q, from column 16 * `step`, as a left-hand operand.
+INLINE void load_queries(u32* a, u32 q, int step) {
+  const int lane = threadIdx.x % 32;
+  load_matrices<false>(a, q + tile_offset<Q_PANEL_BYTES>(threadIdx.x % 128 / 32 * 16 + lane % 16,
+                                                         2 * step + lane / 16));
+}
+
+// Starts copying 16 bytes, or zeros in their place, in pieces that their alignment allows.
+INLINE void copy_vector(u32 to, const void* from, bool real) {
+#pragma unroll
+  for (int byte = 0; byte < 16; byte += COPY_BYTES) {
+    copy_async<COPY_BYTES>(to + byte, static_cast<const u8*>(from) + byte, real ? COPY_BYTES : 0);
+  }
+}
+
+// Starts copying the 64 rows from `first_row`, by THREADS threads. Rows beyond the request are
+// zeros.
+template <int THREADS>
+INLINE void fetch_queries(const Params& p, const Work& work, int first_row, u32 tile) {
+#pragma unroll(THREADS == 128 ? 4 : 1)
+  for (int i = 0; i < 64; i += THREADS / 8) {
+    const int row = threadIdx.x % THREADS / 8 + i;
+    const T* from = p.q + work.offset(p.q_strides, first_row + row);
+#pragma unroll
+    for (int panel = 0; panel < K_PANELS; ++panel) {
+      const int vector = 8 * panel + threadIdx.x % 8;
+      const bool real = first_row + row < work.rows() && vector < K_DIM / 8;
+      copy_vector(tile + tile_offset<Q_PANEL_BYTES>(row, vector), from + 8 * vector, real);
+    }
+  }
+}
+
+// Each product is started, and is there once `finish` returns.
+#if ARCH == 90
+#include "hopper.h"
+
+// The address, the steps to the next panel and to the next eight rows, and the swizzle mode.
 INLINE u64 descriptor(u32 tile, u32 offset) {
-  return u64(tile / 16 + offset / 16 + (64 << 16)) | 64ull << 32 | 1ull << 62;
+  return u64(tile / 16 + offset / 16 + (PANEL_BYTES / 16 << 16)) | 64ull << 32 | 1ull << 62;
 }
 
-template <class E, int N>
-INLINE void pin(E (&registers)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) pin(registers[i]);
+INLINE u64 left_operand(u32 q, int step) {
+  return descriptor(q, step / 4 * Q_PANEL_BYTES + step % 4 * 32);
 }
+INLINE const u32* left_operand(const u32* q, int step) { return q + 4 * step; }
 
-template <class F>
-INLINE void multiply_keys(float (&scores)[32], u32 q, u32 k, F meanwhile) {
+// `q` is a tile's address, or the registers that `load_queries` filled.
+template <class Queries>
+INLINE void start_scores(Scores& scores, Queries q, u32 k) {
   wgmma_begin();
+  Wgmma<T, KEYS>::issue<false, false>(scores, left_operand(q, 0), descriptor(k, 0));
 #pragma unroll
-  for (int step = 0; step < DIM_STEPS; ++step) {
-    const u32 offset = step / 4 * PANEL_BYTES + step % 4 * 32;
-    wgmma(T{}, scores, descriptor(q, offset), descriptor(k, offset), step > 0);
+  for (int step = 1; step < K_STEPS; ++step) {
+    Wgmma<T, KEYS>::issue<true, false>(scores, left_operand(q, step),
+                                       descriptor(k, step / 4 * PANEL_BYTES + step % 4 * 32));
   }
   wgmma_commit();
-  meanwhile();
-  wgmma_wait();
-  pin(scores);
 }
 
-template <class F>
-INLINE void multiply_values(float (&sums)[32 * PANELS], u32 (&weights)[16], u32 v, F meanwhile) {
+INLINE void start_sums(Sums& sums, Weights& weights, u32 v) {
   pin(sums);
   pin(weights);
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {
+  for (int step = 0; step < KEYS / 16; ++step) {
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      const u32 offset = panel * PANEL_BYTES + step * (PACKED ? 32 : 16 * 128);
-      wgmma<!PACKED>(T{}, sums + 32 * panel, weights + 4 * step, descriptor(v, offset));
+    for (int panel = 0; panel < V_PANELS; panel += 2) {
+      const u64 values = descriptor(v, panel * PANEL_BYTES + step * (PACKED ? 32 : 16 * 128));
+      if (panel + 1 < V_PANELS) {
+        Wgmma<Weight, 128>::issue<true, !PACKED>(sums + 32 * panel, weights + 4 * step, values);
+      } else {
+        Wgmma<Weight, 64>::issue<true, !PACKED>(sums + 32 * panel, weights + 4 * step, values);
+      }
     }
   }
   wgmma_commit();
-  meanwhile();
-  wgmma_wait();
-  pin(sums);
+}
+
+// LATER products, started after this one, may go on.
+template <int LATER = 0, int N>
+INLINE void finish(float (&product)[N]) {
+  wgmma_wait<LATER>();
+  pin(product);
 }
 
 #else
@@ -69,21 +125,19 @@ INLINE void multiply_values(float (&sums)[32 * PANELS], u32 (&weights)[16], u32 
 // The 16 rows from 16 * `rows`, and 16 columns from 16 * `step`, as two right-hand operands.
 INLINE void load_operands(u32* b, u32 tile, int rows, int step) {
   const int lane = threadIdx.x % 32;
-  load_matrices<false>(b, tile + tile_offset(16 * rows + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+  load_matrices<false>(
+      b, tile + tile_offset(16 * rows + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
 }
 
-template <class F>
-INLINE void multiply_keys(float (&scores)[32], u32 q, u32 k, F meanwhile) {
-  meanwhile();
-  const int lane = threadIdx.x % 32;
+INLINE void start_scores(Scores& scores, u32 q, u32 k) {
 #pragma unroll
-  for (int i = 0; i < 32; ++i) scores[i] = 0;
+  for (int i = 0; i < KEYS / 2; ++i) scores[i] = 0;
 #pragma unroll
-  for (int step = 0; step < DIM_STEPS; ++step) {
+  for (int step = 0; step < K_STEPS; ++step) {
     u32 a[4], b[4];
-    load_matrices<false>(a, q + tile_offset(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
+    load_queries(a, q, step);
 #pragma unroll
-    for (int keys = 0; keys < 4; ++keys) {
+    for (int keys = 0; keys < KEYS / 16; ++keys) {
       load_operands(b, k, keys, step);
       mma(T{}, scores + 8 * keys, a, b);
       mma(T{}, scores + 8 * keys + 4, a, b + 2);
@@ -91,24 +145,25 @@ INLINE void multiply_keys(float (&scores)[32], u32 q, u32 k, F meanwhile) {
   }
 }
 
-template <class F>
-INLINE void multiply_values(float (&sums)[32 * PANELS], u32 (&weights)[16], u32 v, F meanwhile) {
-  meanwhile();
+INLINE void start_sums(Sums& sums, Weights& weights, u32 v) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {
+  for (int step = 0; step < KEYS / 16; ++step) {
 #pragma unroll
-    for (int dims = 0; dims < DIM_STEPS; ++dims) {
+    for (int dims = 0; dims < min(4 * V_PANELS, (V_DIM + 15) / 16); ++dims) {
       u32 b[4];
       if (PACKED) {
         load_operands(b, v, dims, step);
       } else {
         load_matrices<true>(b, v + tile_offset(16 * step + lane % 16, 2 * dims + lane / 16));
       }
-      mma(T{}, sums + 8 * dims, weights + 4 * step, b);
-      mma(T{}, sums + 8 * dims + 4, weights + 4 * step, b + 2);
+      mma(Weight{}, sums + 8 * dims, weights + 4 * step, b);
+      mma(Weight{}, sums + 8 * dims + 4, weights + 4 * step, b + 2);
     }
   }
 }
+
+template <int N>
+INLINE void finish(float (&)[N]) {}
 
 #endif

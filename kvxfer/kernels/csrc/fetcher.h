@@ -1,0 +1,184 @@
+// Copies 64 keys or values at a time from any cache into a tile, by all 128 threads of a block.
+// Whatever the block's rows do not see becomes zeros, as does a block of the cache that is out of
+// range: it may hold NaN, which a weight of zero would not cancel.
+#pragma once
+#include "tiles.h"
+
+class Fetcher {
+  // A vector of fp8 fills two of the tile's. It lands in one of them, and is widened there.
+  static constexpr int PER_VECTOR = 16 / sizeof(Cached), WIDENING = PER_VECTOR / 8;
+  // A thread copies parts of OWN neighbouring keys, and each RUN of them lies in one block.
+  // Lanes lie along whichever axis is contiguous.
+  static constexpr int OWN = PACKED ? 1 : 4;
+  static constexpr int RUN = BLOCK_SIZE % OWN == 0 ? OWN : 1, RUNS = OWN / RUN;
+  static constexpr int SPREAD = PACKED ? 2 : 8;  // threads that share a key
+
+  const Params& p;
+  const Work& work;
+  const int begin, end, v_column;
+  const u32 row = PACKED ? threadIdx.x % 64 : threadIdx.x / 8 * OWN;
+  const u32 column = PACKED ? threadIdx.x / 64 : threadIdx.x % 8;
+  int key;
+  BLOCK_TABLES_T pages[RUNS];
+
+  INLINE bool seen(int first, int count = 1) const {
+    return first < end && (!WINDOW || first + count > begin);
+  }
+  INLINE bool known(int run) const { return within(pages[run], p.blocks); }
+
+  INLINE void look_up() {
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      // A packed vector of V holds several keys, and is needed if one of them is.
+      const int first = PACKED ? key & -PER_VECTOR : key + run * RUN;
+      pages[run] = seen(first, PACKED ? PER_VECTOR : RUN)
+                       ? work.table(p)[u32(first) / BLOCK_SIZE * p.entry_stride]
+                       : 0;
+    }
+  }
+
+  template <class Strides>
+  INLINE i64 offset(const Strides& strides, int run, u32 key) const {
+    return work.in_pool(strides, pages[run], key % BLOCK_SIZE);
+  }
+
+  // Where a vector of the cache lands. Of fp8, every second four take the upper place, so that
+  // eight lanes meet no bank twice.
+  static INLINE u32 landing(u32 row, u32 vector) {
+    return tile_offset(row, WIDENING * vector + (WIDENING == 2 && !PACKED ? vector / 4 % 2 : 0));
+  }
+
+  // These two call `f` for each vector that this thread copies, with its place in the tile.
+  template <int PANELS, class F>
+  INLINE void each_of_a_row(int i, F f) const {
+#pragma unroll
+    for (int ahead = 0; ahead < 64 * PANELS / PER_VECTOR; ahead += SPREAD) {
+      constexpr int PER_PANEL = 64 / PER_VECTOR;
+      if (PANELS * PER_PANEL % SPREAD != 0 && column + ahead >= PANELS * PER_PANEL) break;
+      f(landing(row + i, column + ahead % PER_PANEL) + ahead / PER_PANEL * PANEL_BYTES, ahead);
+    }
+  }
+
+  template <class F>
+  INLINE void each_of_packed_values(F f) const {
+    const u32 dim = PER_VECTOR * column + row % PER_VECTOR;
+#pragma unroll
+    for (int ahead = 0; ahead < 64 * V_PANELS; ahead += PER_VECTOR * SPREAD) {
+      f(landing(dim, row / PER_VECTOR) + ahead * 128, dim + ahead);
+    }
+  }
+
+  template <int PANELS, class Strides>
+  INLINE void copy_rows(u32 tile, const Cached* pool, const Strides& strides, i64 vector_stride,
+                        int width) const {
+#pragma unroll
+    for (int run = 0; run < RUNS; ++run) {
+      const int first = key + run * RUN;
+      const Cached* from = pool + offset(strides, run, first) + column * vector_stride;
+#pragma unroll
+      for (int i = 0; i < RUN; ++i, from += strides.token) {
+        const bool present = known(run) && seen(first + i);
+        each_of_a_row<PANELS>(run * RUN + i, [&](u32 to, int ahead) {
+          const bool real =
+              present && (width >= 64 * PANELS || column + ahead < width / PER_VECTOR);
+          copy_vector(tile + to, from + ahead * vector_stride, real);
+        });
+      }
+    }
+  }
+
+  INLINE void copy_packed_values(u32 tile) const {
+    const int first = key & -PER_VECTOR;
+    const int present = known(0) && seen(first, PER_VECTOR) ? min(end - first, PER_VECTOR) : 0;
+    const Cached* from = p.v + offset(p.v_strides, 0, first) + v_column * p.v_strides.dim;
+    each_of_packed_values([&](u32 to, int dim) {
+      const bool real = V_DIM == 64 * V_PANELS * V_PARTS || v_column + dim < V_DIM;
+      copy_async(tile + to, from + dim * p.v_strides.dim, real ? sizeof(Cached) * present : 0);
+    });
+  }
+
+  INLINE void copy_scales(u32 to, const float* scales, const ScaleStrides& strides) const {
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) {
+      const bool real = known(i / RUN) && seen(key + i);
+      copy_async<4>(to + 4 * (row + i), scales + offset(strides, i / RUN, key + i), real ? 4 : 0);
+    }
+  }
+
+  template <class Wide>
+  static INLINE void widen(u32 at, bool upper) {
+    if constexpr (WIDENING == 2) {
+      const uint4 x = load_shared(at);
+      save_shared(at, widen_eight<Wide, Cached>(upper ? x.z : x.x, upper ? x.w : x.y));
+      save_shared(at ^ 16, widen_eight<Wide, Cached>(upper ? x.x : x.z, upper ? x.y : x.w));
+    }
+  }
+
+  template <class Wide, int PANELS>
+  INLINE void widen_rows(u32 tile) const {
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) {
+      each_of_a_row<PANELS>(i,
+                            [&](u32 at, int) { widen<Wide>(tile + at, !PACKED && column >= 4); });
+    }
+  }
+
+ public:
+  // Scales by token come with their keys, those of K and then those of V. Tiles take turns at two
+  // such places.
+  static constexpr int SCALE_BYTES = 2 * 64 * 4;
+  static INLINE u32 scales_offset(u32 first_key) { return first_key / 64 % 2 * SCALE_BYTES; }
+
+  bool met_a_bad_block = false;
+
+  // Tiles start at `first_key`, a multiple of 16. The keys from `begin` up to `end` are seen.
+  INLINE Fetcher(const Params& p, const Work& work, int first_key, int begin, int end, int v_column)
+      : p(p), work(work), begin(begin), end(end), v_column(v_column), key(first_key + row) {
+    look_up();
+  }
+
+  // Call with false and true in turn. Each call is one group of copies, even after the last key.
+  INLINE void fetch(bool values, u32 tile, u32 scales) {
+    if (key - int(row) < end) {
+      if (!values) {
+        copy_rows<K_PANELS>(tile, p.k, p.k_strides, PACKED ? p.k_strides.vector : PER_VECTOR,
+                            K_DIM);
+        scales += scales_offset(key - row);
+        if (K_SCALES == BY_TOKEN && column == 0) copy_scales(scales, p.k_scales, p.k_scale_strides);
+        if (V_SCALES == BY_TOKEN && column == 1)
+          copy_scales(scales + SCALE_BYTES / 2, p.v_scales, p.v_scale_strides);
+      } else {
+        if (PACKED) {
+          copy_packed_values(tile);
+        } else {
+          copy_rows<V_PANELS>(tile, p.v + v_column, p.v_strides, PER_VECTOR, V_DIM - v_column);
+        }
+#pragma unroll
+        for (int run = 0; run < RUNS; ++run) met_a_bad_block |= !known(run);
+        key += 64;
+        look_up();
+      }
+    }
+    close_copy_group();
+  }
+
+  // Call these when this thread's copies into a tile have landed, before others read them.
+  INLINE void settle_keys(u32 tile) const { widen_rows<T, K_PANELS>(tile); }
+
+  INLINE void settle_values(u32 tile, int first_key) const {
+    if (!PACKED) return widen_rows<Weight, V_PANELS>(tile);
+    // A copy can leave out the last keys of a vector, but not the first.
+    const int early = WINDOW ? max(begin - first_key - (int(row) & -PER_VECTOR), 0) : 0;
+    const int unseen = early * int(sizeof(Cached));
+    each_of_packed_values([&](u32 at, int) {
+      if (unseen > 0) {
+        const uint4 x = load_shared(tile + at);
+        const auto kept = [&](u32 word, int byte) {
+          return word & __funnelshift_lc(0, ~0u, 8 * max(unseen - byte, 0));
+        };
+        save_shared(tile + at, {kept(x.x, 0), kept(x.y, 4), kept(x.z, 8), kept(x.w, 12)});
+      }
+      widen<Weight>(tile + at, false);
+    });
+  }
+};

@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
     if "attention_kernel" in metafunc.fixturenames:
         on_gpu = [
             pytest.param("cuda", kernel, marks=pytest.mark.gpu)
-            for kernel in ("default", "prefill", "ampere")
+            for kernel in ("default", "prefill", "decode", "ampere")
         ]
         metafunc.parametrize(
             ("device", "attention_kernel"), [("cpu", "twin"), *on_gpu], indirect=True
@@ -31,12 +31,15 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def attention_kernel(request, monkeypatch):
-    """Runs attention as it chooses, as it does on large batches, and with Ampere's instructions."""
+    """Runs attention as it chooses, as on large batches, as when decoding, and with Ampere's instructions."""
     describe = gpu.describe
     monkeypatch.setattr(_attention._attention, "_plans", {})
     if request.param == "prefill":
         # With few thread blocks, each takes many tiles, as it does in a large batch.
         monkeypatch.setattr(gpu, "describe", lambda x: describe(x)._replace(multiprocessors=3))
         monkeypatch.setattr(gpu, "_fills_the_gpu", lambda *_: True)
+        monkeypatch.setattr(gpu, "_has_few_rows", lambda _: False)
+    elif request.param == "decode":
+        monkeypatch.setattr(gpu, "_has_few_rows", lambda _: True)
     elif request.param == "ampere":
         monkeypatch.setattr(gpu, "describe", lambda x: describe(x)._replace(arch=80))

@@ -11,7 +11,7 @@ from kvxfer.kernels._views import Attention
 A100, L40, H100 = Gpu(80, 108, 163 << 10), Gpu(89, 142, 99 << 10), Gpu(90, 132, 227 << 10)
 B200, FUTURE = Gpu(100, 148, 227 << 10), Gpu(990, 148, 227 << 10)
 PREFILL, WHOLE, SPLIT = ["schedule", "prefill"], ["attention"], ["attention", "merge"]
-SCALAR = ["attention_scalar"]
+DECODE, SCALAR = ["decode"], ["attention_scalar"]
 FP8 = {"cache": torch.float8_e4m3fn}
 
 
@@ -54,7 +54,9 @@ def batch(
         (H100, {"tokens": 1087, "requests": 64, "dim": 64, "dtype": torch.float16}, PREFILL),
         (H100, {"dim": 192, "v_dim": 128, "block_size": 24, "options": True}, PREFILL),
         (H100, {"dim": 256, "block_size": 256}, PREFILL),
-        (H100, {"tokens": 1024, "requests": 256}, WHOLE),
+        (H100, {"tokens": 1024, "requests": 256}, DECODE),
+        (H100, FP8 | {"tokens": 1, "dim": 80, "options": True}, [*DECODE, "merge"]),
+        (L40, {"tokens": 1, "dim": 256}, SPLIT),
         (H100, {"block_size": 10}, WHOLE),
         (H100, {"tokens": 1, "dim": 512, "options": True}, SPLIT),
         (H100, FP8 | {"options": True, "alignment": 4}, WHOLE),
@@ -66,7 +68,7 @@ def batch(
         (L40, {"dim": 256, "cache": torch.float8_e5m2, "options": True}, WHOLE),
         (L40, {"dim": 512}, SCALAR),
         (B200, {}, WHOLE),
-        (FUTURE, {"tokens": 1}, SPLIT),
+        (FUTURE, {"tokens": 1}, [*DECODE, "merge"]),
         (FUTURE, {"dim": 100}, SCALAR),
     ],
 )

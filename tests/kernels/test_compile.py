@@ -11,7 +11,7 @@ from kvxfer.gpu import nvrtc
 from tests.daemon.processes import GEOMETRY, WORKLOAD, patched, report
 
 # test_attention_plans.py compiles these, as they are planned.
-ATTENTION = {"attention", "attention_scalar", "merge", "prefill", "schedule"}
+ATTENTION = {"attention", "attention_scalar", "decode", "merge", "prefill", "schedule"}
 SOURCES = sorted(x for x in Path(kvxfer.__file__).parent.rglob("*.cu") if x.stem not in ATTENTION)
 STORE = (
     "K_BYTES=16 K_HEADS=8 K_VECTORS=16 K_PAGE_SIZE=16 "

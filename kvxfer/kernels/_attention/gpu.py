@@ -1,4 +1,4 @@
-"""Choose one of the three attention kernels, and prepare its launches.
+"""Choose one of the attention kernels, and prepare its launches.
 
 The lengths of a batch are on the device, so the choice goes by the shapes of the tensors alone.
 """
@@ -23,7 +23,8 @@ from kvxfer.kernels._views import Attention, is_by_token
 _MAX_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # at least
 _PREFILL_KEYS = 512  # below this many, making a schedule costs more than it saves
-_WORK_BYTES, _SCALE_BYTES, _BARRIER_BYTES = 24, 1024, 512
+_WORK_BYTES, _SCALE_BYTES, _BARRIER_BYTES = 24, 2048, 512
+_DECODE_ROOM = 3
 
 
 class _Tiling(NamedTuple):
@@ -34,7 +35,6 @@ class _Tiling(NamedTuple):
     k_stages: int
     v_stages: int
     q_in_registers: bool
-    turns: bool = True
 
 
 # By the panels, of 64 elements, in the wider of K and V.
@@ -48,7 +48,7 @@ _TILINGS = {
 
 def plan(tensors: Attention, layout: str, window: int, alignment: int) -> Run:
     batch = _Batch(tensors, layout, window, alignment)
-    return _prefill(batch) or _general(batch) or _scalar(batch)
+    return _decode(batch) or _prefill(batch) or _general(batch) or _scalar(batch)
 
 
 class _Batch:
@@ -169,7 +169,26 @@ def _fills_the_gpu(batch: _Batch, tiling: _Tiling) -> bool:
     """Whether there are enough full tiles, even if all requests but one have a few queries each."""
     rows = batch.tokens * batch.group - 32 * (batch.requests - 1)
     tiles = batch.kv_heads * (rows / (64 * tiling.consumers) + batch.requests - 1)
-    return rows >= 128 and batch.reach >= _PREFILL_KEYS and tiles >= 0.75 * batch.gpu.multiprocessors
+    return (
+        rows >= 128 and batch.reach >= _PREFILL_KEYS and tiles >= 0.75 * batch.gpu.multiprocessors
+    )
+
+
+def _decode(batch: _Batch) -> Run | None:
+    if not _has_few_rows(batch) or not batch.copy_bytes or batch.packed:
+        return None
+    panels = batch.k_panels, batch.v_panels
+    step_bytes = 64 * 128 * sum(math.ceil(n * batch.k.itemsize / 2) for n in panels)
+    stages = min(max((64 << 10) // step_bytes, 2), 4)
+    partial_bytes = 4 * 16 * 4 * (2 + batch.v_dim)
+    shared_bytes = max(stages * step_bytes + _SCALE_BYTES * batch.by_token, partial_bytes)
+    if max(panels) > 4 or shared_bytes > batch.gpu.shared_bytes:
+        return None
+    return _split(batch, "decode", {"KEYS": 16, "STAGES": stages}, 16, shared_bytes, _DECODE_ROOM)
+
+
+def _has_few_rows(batch: _Batch) -> bool:
+    return batch.tokens * batch.group <= 16 * batch.requests
 
 
 def _general(batch: _Batch) -> Run | None:
@@ -180,23 +199,36 @@ def _general(batch: _Batch) -> Run | None:
     shared_bytes = (k_panels + ring) * 64 * 128 + _SCALE_BYTES * batch.by_token
     if not batch.copy_bytes or shared_bytes > batch.gpu.shared_bytes:
         return None
-    # A few queries over long contexts would leave most of the GPU idle.
-    busy = max(math.ceil(batch.tokens * batch.group / 64), min(batch.requests, batch.tokens))
-    room = 3 * batch.gpu.multiprocessors // (busy * batch.kv_heads * v_parts)
-    splits = max(1, min(room, batch.reach // _KEYS_PER_SPLIT, _MAX_SPLITS))
+    defines = {"KEYS": 64, "STAGES": stages}
+    return _split(batch, "attention", defines, 64, shared_bytes, 3, v_parts)
+
+
+def _split(
+    batch: _Batch,
+    name: str,
+    defines: dict[str, Any],
+    rows: int,
+    shared_bytes: int,
+    room: float,
+    v_parts: int = 1,
+) -> Run:
+    """Cut the contexts, until each multiprocessor has `room` thread blocks. See csrc/partial.h."""
+    busy = max(math.ceil(batch.tokens * batch.group / rows), min(batch.requests, batch.tokens))
+    wanted = int(room * batch.gpu.multiprocessors) // (busy * batch.kv_heads * v_parts)
+    splits = max(1, min(wanted, batch.reach // _KEYS_PER_SPLIT, _MAX_SPLITS))
     attend = batch.launch(
-        "attention",
-        {"KEYS": 64, "STAGES": stages, "SPLIT": splits > 1},
+        name,
+        defines | {"SPLIT": splits > 1},
         splits,
-        blocks=batch.most_tiles(64) * splits * batch.kv_heads * v_parts,
+        blocks=batch.most_tiles(rows) * splits * batch.kv_heads * v_parts,
         threads=128,
         shared_bytes=shared_bytes,
     )
     if splits == 1:
         return _in_turn([attend], batch.device)
-    rows, threads = batch.tokens * batch.heads, 32 * math.ceil(batch.v_dim / 32)
-    merge = batch.launch("merge", {}, splits, blocks=rows, threads=threads)
-    return _in_turn([attend, merge], batch.device, 4 * rows * splits * (2 + batch.v_dim))
+    out_rows, threads = batch.tokens * batch.heads, 32 * math.ceil(batch.v_dim / 32)
+    merge = batch.launch("merge", {}, splits, blocks=out_rows, threads=threads)
+    return _in_turn([attend, merge], batch.device, 4 * out_rows * splits * (2 + batch.v_dim))
 
 
 def _scalar(batch: _Batch) -> Run:

@@ -1,7 +1,6 @@
 // Paged attention on tensor cores, for any GPU and cache. Four warps compute 64 rows. K and V pass,
 // 64 keys at a time and in turn, through a ring of STAGES tiles in shared memory, which all threads
 // fill ahead of use.
-// With SPLIT, several thread blocks share a row's keys, and merge.cu joins what they found.
 #include "fetcher.h"
 #include "softmax.h"
 
@@ -28,14 +27,6 @@ INLINE void overlap(Start start, Fetch fetch) {
     fetch(), start();
 }
 
-INLINE void scale_by_token(Scores& x, const u8* scales) {
-#pragma unroll
-  for (int i = 0; i < 32; i += 4) {
-    const float2 pair = reinterpret_cast<const float2*>(scales)[i + threadIdx.x % 4];
-    x[i] *= pair.x, x[i + 1] *= pair.y, x[i + 2] *= pair.x, x[i + 3] *= pair.y;
-  }
-}
-
 // Heads up to 128 leave room for three thread blocks on a multiprocessor, which hide each other's
 // waits.
 extern "C" __global__ void __launch_bounds__(THREADS, STAGES == 3 ? 3 : 1)
@@ -47,18 +38,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, STAGES == 3 ? 3 : 1)
   Work work;
   if (!find_work<ROWS>(p, share_of_tile / splits, blockIdx.x / V_PARTS % KV_HEADS, work)) return;
 
-  const int first_seen = work.first_key(p, work.first_row);
-  int begin = first_seen & ~15, end = work.end_key(work.last_row(ROWS));
-  if (SPLIT) {
-    const int share = 64 * max((max(end - begin, 1) - 1) / (64 * int(splits)) + 1, 4);
-    begin += split * share;
-    end = min(end, begin + share);
-  }
+  const Share share(p, work, ROWS, split, splits);
+  const int first_row = work.first_row + 16 * own_warp();
   const u32 queries = __cvta_generic_to_shared(shared), ring = queries + Q_BYTES,
             scales = queries + SCALES_AT;
 
-  Fetcher fetcher(p, work, begin, first_seen, end, v_column);
-  if (begin < end) fetch_queries<THREADS>(p, work, work.first_row, queries);
+  Fetcher<true> fetcher(p, work, share, v_column);
+  if (share.first < share.end) fetch_queries<THREADS>(p, work, work.first_row, queries);
 #pragma unroll
   for (int i = 0; i < STAGES; ++i) fetcher.fetch(i % 2, ring + i * STAGE_BYTES, scales);
 
@@ -66,15 +52,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, STAGES == 3 ? 3 : 1)
   Softmax softmax{work.score_scale(p)};
   Sums sums = {};
   Weights weights = {};
-  const bool has_rows = work.first_row + threadIdx.x / 32 * 16 < work.rows();
+  const bool has_rows = first_row < work.rows();
   u32 tile = ring, previous = ring;
   const auto advance = [&] {
     previous = tile;
     tile = tile == ring + (STAGES - 1) * STAGE_BYTES ? ring : tile + STAGE_BYTES;
   };
-  for (int key = begin; key < end; key += 64) {
+  for (int key = share.first; key < share.end; key += 64) {
     Scores scores;
-    if (key == begin)
+    if (key == share.first)
       wait_for_copies<STAGES - 1>();
     else
       wait_for_copies<STAGES - 2>();
@@ -82,19 +68,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, STAGES == 3 ? 3 : 1)
     share_tile();
     overlap([&] { start_scores(scores, queries, tile); },
             [&] {
-              if (key > begin) fetcher.fetch(STAGES % 2 == 0, previous, scales);
+              if (key > share.first) fetcher.fetch(STAGES % 2 == 0, previous, scales);
             });
     finish(scores);
     advance();
 
     if (has_rows) {
-      const u8* own_scales = shared + SCALES_AT + Fetcher::scales_offset(key);
-      if (K_SCALES == BY_TOKEN) scale_by_token(scores, own_scales);
-      mask(scores, p, work, work.first_row, key);
-      softmax.weigh(scores);
-      softmax.rescale(sums);
-      if (V_SCALES == BY_TOKEN) scale_by_token(scores, own_scales + Fetcher::SCALE_BYTES / 2);
-      round_weights(weights, scores);
+      softmax.step(scores, weights, sums, p, work, first_row, key,
+                   shared + SCALES_AT + fetcher.scales_offset(key));
     }
 
     wait_for_copies<STAGES - 2>();
@@ -108,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, STAGES == 3 ? 3 : 1)
   if (fetcher.met_a_bad_block) count_out_of_range();
   if (!has_rows) return;
   if (SPLIT)
-    softmax.write_partial(sums, p, work, split, v_column);
+    softmax.write_partial(sums, p, work, first_row, split, v_column);
   else
-    softmax.write(sums, p, work, work.first_row, v_column);
+    softmax.write(sums, p, work, first_row, v_column);
 }

@@ -1,12 +1,18 @@
 // Copies 64 keys or values at a time from any cache into a tile, by all 128 threads of a block.
 // Whatever the block's rows do not see becomes zeros, as does a block of the cache that is out of
 // range: it may hold NaN, which a weight of zero would not cancel.
+//
+// Except in a packed cache, each warp copies 16 neighbouring keys, so with KEYS of 16 it fills a
+// tile of its own.
 #pragma once
+#include "partial.h"
 #include "tiles.h"
 
+// With WIDEN, a vector of fp8 fills two of the tile's. It lands in one of them, and is widened
+// there.
+template <bool WIDEN>
 class Fetcher {
-  // A vector of fp8 fills two of the tile's. It lands in one of them, and is widened there.
-  static constexpr int PER_VECTOR = 16 / sizeof(Cached), WIDENING = PER_VECTOR / 8;
+  static constexpr int PER_VECTOR = 16 / sizeof(Cached), WIDENING = WIDEN ? PER_VECTOR / 8 : 1;
   // A thread copies parts of OWN neighbouring keys, and each RUN of them lies in one block.
   // Lanes lie along whichever axis is contiguous.
   static constexpr int OWN = PACKED ? 1 : 4;
@@ -51,11 +57,12 @@ class Fetcher {
   // These two call `f` for each vector that this thread copies, with its place in the tile.
   template <int PANELS, class F>
   INLINE void each_of_a_row(int i, F f) const {
+    constexpr int VECTORS = 64 * PANELS / PER_VECTOR, PER_PANEL = 8 / WIDENING;
 #pragma unroll
-    for (int ahead = 0; ahead < 64 * PANELS / PER_VECTOR; ahead += SPREAD) {
-      constexpr int PER_PANEL = 64 / PER_VECTOR;
-      if (PANELS * PER_PANEL % SPREAD != 0 && column + ahead >= PANELS * PER_PANEL) break;
-      f(landing(row + i, column + ahead % PER_PANEL) + ahead / PER_PANEL * PANEL_BYTES, ahead);
+    for (int ahead = 0; ahead < VECTORS; ahead += SPREAD) {
+      if (VECTORS % SPREAD != 0 && column + ahead >= VECTORS) break;
+      f(landing(row % KEYS + i, column + ahead % PER_PANEL) + ahead / PER_PANEL * PANEL_BYTES,
+        ahead);
     }
   }
 
@@ -124,16 +131,20 @@ class Fetcher {
   }
 
  public:
-  // Scales by token come with their keys, those of K and then those of V. Tiles take turns at two
+  // Scales by token come with their keys, those of K and then those of V. Steps take turns at four
   // such places.
   static constexpr int SCALE_BYTES = 2 * 64 * 4;
-  static INLINE u32 scales_offset(u32 first_key) { return first_key / 64 % 2 * SCALE_BYTES; }
+  static INLINE u32 scales_offset(u32 first_key) { return first_key / 64 % 4 * SCALE_BYTES; }
 
   bool met_a_bad_block = false;
 
-  // Tiles start at `first_key`, a multiple of 16. The keys from `begin` up to `end` are seen.
-  INLINE Fetcher(const Params& p, const Work& work, int first_key, int begin, int end, int v_column)
-      : p(p), work(work), begin(begin), end(end), v_column(v_column), key(first_key + row) {
+  INLINE Fetcher(const Params& p, const Work& work, const Share& share, int v_column)
+      : p(p),
+        work(work),
+        begin(share.begin),
+        end(share.end),
+        v_column(v_column),
+        key(share.first + row) {
     look_up();
   }
 

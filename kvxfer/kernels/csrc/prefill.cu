@@ -32,7 +32,7 @@ struct Pipes {
 
   // False after the last.
   INLINE bool next(Work& work) {
-    // A shuffle tells the compiler that all lanes hold the same, so it can use uniform registers.
+    // By shuffles, as in `own_warp`.
     const int field = reinterpret_cast<const int*>(&work_at(works.wait()))[threadIdx.x % 8];
     const auto at = [&](int i) { return __shfl_sync(WARP, field, i); };
     work = {{at(0), at(1), at(2), at(3)}, at(4), at(5)};
@@ -169,10 +169,11 @@ struct Turns {
   }
 };
 
-INLINE void attend(const Params& p, const Work& work, int consumer, Pipes& pipes) {
+INLINE void attend(const Params& p, const Work& work, int warp, Pipes& pipes) {
+  const int consumer = warp / 4;
   const Keys keys(p, work);
-  const Turns turns{consumer, TURNS && work.first_row + ROWS - 64 < work.rows()};
-  const int first_row = work.first_row + 64 * consumer;
+  const Turns turns{consumer, work.first_row + ROWS - 64 < work.rows()};
+  const int first_row = work.first_row + 16 * warp;
   Softmax softmax{work.score_scale(p)};
   Scores scores;
   Weights weights;
@@ -208,13 +209,9 @@ INLINE void attend(const Params& p, const Work& work, int consumer, Pipes& pipes
     pipes.k.release();
     mask(scores, p, work, first_row, keys.first + step * KEYS);
     softmax.weigh(scores);
-    pin(scores);
-    // Waiting here also keeps the compiler from moving the softmax behind the next line.
-#ifdef X_NODEP
-    if (step + 1 < keys.steps) pipes.k.wait();
-#else
+    // The assembler would move the softmax behind the wait for the sums. A branch that depends on
+    // it keeps it here. The totals are never negative.
     if (step + 1 < keys.steps || softmax.totals[0] + softmax.totals[1] < 0) pipes.k.wait();
-#endif
     finish(sums);
     pipes.v.release();
     softmax.rescale(sums);
@@ -241,7 +238,7 @@ INLINE void stand_by(const Params& p, const Work& work, Pipes& pipes) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     prefill(const __grid_constant__ Params p, const __grid_constant__ TensorMap k_map,
             const __grid_constant__ TensorMap v_map) {
-  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+  const int warp = own_warp();
   Pipes pipes;
   if (threadIdx.x == 0) {
     prefetch_map(k_map), prefetch_map(v_map);
@@ -265,7 +262,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (consumer == CONSUMERS - 1) Turns{consumer, true}.pass();
     for (Work work; pipes.next(work);) {
       if (work.first_row + 64 * consumer < work.rows())
-        attend(p, work, consumer, pipes);
+        attend(p, work, warp - 4, pipes);
       else
         stand_by(p, work, pipes);
     }

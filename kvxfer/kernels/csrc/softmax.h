@@ -3,9 +3,9 @@
 #include "partial.h"
 #include "tiles.h"
 
-// Hides the keys that a row does not see, in the scores of 64 rows and the keys from `first_key`.
+// Hides the keys that a row does not see, in the scores of 16 rows and the keys from `first_key`.
 INLINE void mask(Scores& scores, const Params& p, const Work& work, int first_row, int first_key) {
-  if (first_key + KEYS <= work.end_key(first_row) && first_key >= work.first_key(p, first_row + 63))
+  if (first_key + KEYS <= work.end_key(first_row) && first_key >= work.first_key(p, first_row + 15))
     return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -17,6 +17,14 @@ INLINE void mask(Scores& scores, const Params& p, const Work& work, int first_ro
       if (key >= end || (WINDOW && key < begin))
         scores[i / 2 * 4 + 2 * half + i % 2] = MINUS_INFINITY;
     }
+  }
+}
+
+INLINE void scale_by_token(Scores& x, const u8* scales) {
+#pragma unroll
+  for (int i = 0; i < KEYS / 2; i += 4) {
+    const float2 pair = reinterpret_cast<const float2*>(scales)[i + threadIdx.x % 4];
+    x[i] *= pair.x, x[i + 1] *= pair.y, x[i + 2] *= pair.x, x[i + 3] *= pair.y;
   }
 }
 
@@ -87,12 +95,24 @@ struct Softmax {
     for (int i = 0; i < 32 * V_PANELS; ++i) sums[i] *= shrink[i / 2 % 2];
   }
 
+  // All of one step, for a kernel that waits for its products. `scales` are those that `Fetcher`
+  // brought.
+  INLINE void step(Scores& scores, Weights& weights, Sums& sums, const Params& p, const Work& work,
+                   int first_row, int first_key, const u8* scales) {
+    if (K_SCALES == BY_TOKEN) scale_by_token(scores, scales);
+    mask(scores, p, work, first_row, first_key);
+    weigh(scores);
+    rescale(sums);
+    if (V_SCALES == BY_TOKEN) scale_by_token(scores, scales + 64 * sizeof(float));
+    round_weights(weights, scores);
+  }
+
   INLINE float row_total(int half) const {
     const float total = totals[half] + __shfl_xor_sync(WARP, totals[half], 1);
     return total + __shfl_xor_sync(WARP, total, 2);
   }
 
-  // Writes the results of the 64 rows from `first_row`. The sums are of the columns from `column`.
+  // Writes the results of the 16 rows from `first_row`. The sums are of the columns from `column`.
   INLINE void write(const Sums& sums, const Params& p, const Work& work, int first_row,
                     int column) const {
 #pragma unroll
@@ -119,14 +139,14 @@ struct Softmax {
   }
 
   // The same for one split of the keys, for merge.cu.
-  INLINE void write_partial(const Sums& sums, const Params& p, const Work& work, int split,
-                            int column) const {
+  INLINE void write_partial(const Sums& sums, const Params& p, const Work& work, int first_row,
+                            int split, int column) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = work.first_row + own_row(half), own_column = column + threadIdx.x % 4 * 2;
+      const int row = first_row + own_row(half), own_column = column + threadIdx.x % 4 * 2;
       const float total = row_total(half), share = work.value_scale(p);
       if (row >= work.rows()) continue;
-      Partial& partial = static_cast<Partial*>(p.scratch)[work.out_row(row) * p.splits + split];
+      Partial& partial = partial_of(p, work, row, split);
       if (own_column == 0) partial.base = base[half], partial.total = total;
       if (total == 0) continue;
 #pragma unroll

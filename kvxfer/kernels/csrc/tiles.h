@@ -30,16 +30,30 @@ INLINE u32 tile_offset(u32 row, u32 vector) {
   return vector / 8 * PANEL + row * 128 + (vector % 8 ^ row % 8) * 16;
 }
 
-// Which of a warpgroup's 64 rows a lane holds.
-INLINE int own_row(int half) {
-  return threadIdx.x % 128 / 32 * 16 + 8 * half + threadIdx.x % 32 / 4;
-}
+// Which of a warp's 16 rows a lane holds.
+INLINE int own_row(int half) { return 8 * half + threadIdx.x % 32 / 4; }
+
+// The shuffle tells the compiler that all lanes get the same, so it can use uniform registers.
+INLINE int own_warp() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
 // A warp's 16 rows of Q, from column 16 * `step`, as a left-hand operand.
 INLINE void load_queries(u32* a, u32 q, int step) {
   const int lane = threadIdx.x % 32;
   load_matrices<false>(a, q + tile_offset<Q_PANEL_BYTES>(threadIdx.x % 128 / 32 * 16 + lane % 16,
                                                          2 * step + lane / 16));
+}
+
+// The 16 rows from 16 * `rows`, and 16 columns from 16 * `step`, as two right-hand operands.
+INLINE void load_operands(u32* b, u32 tile, int rows, int step) {
+  const int lane = threadIdx.x % 32;
+  load_matrices<false>(
+      b, tile + tile_offset(16 * rows + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+}
+
+// The same, of a tile whose rows are the axis that is summed over.
+INLINE void load_transposed(u32* b, u32 tile, int rows, int step) {
+  const int lane = threadIdx.x % 32;
+  load_matrices<true>(b, tile + tile_offset(16 * rows + lane % 16, 2 * step + lane / 16));
 }
 
 // Starts copying 16 bytes, or zeros in their place, in pieces that their alignment allows.
@@ -122,13 +136,6 @@ INLINE void finish(float (&product)[N]) {
 
 #else
 
-// The 16 rows from 16 * `rows`, and 16 columns from 16 * `step`, as two right-hand operands.
-INLINE void load_operands(u32* b, u32 tile, int rows, int step) {
-  const int lane = threadIdx.x % 32;
-  load_matrices<false>(
-      b, tile + tile_offset(16 * rows + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-}
-
 INLINE void start_scores(Scores& scores, u32 q, u32 k) {
 #pragma unroll
   for (int i = 0; i < KEYS / 2; ++i) scores[i] = 0;
@@ -146,7 +153,6 @@ INLINE void start_scores(Scores& scores, u32 q, u32 k) {
 }
 
 INLINE void start_sums(Sums& sums, Weights& weights, u32 v) {
-  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int step = 0; step < KEYS / 16; ++step) {
 #pragma unroll
@@ -155,7 +161,7 @@ INLINE void start_sums(Sums& sums, Weights& weights, u32 v) {
       if (PACKED) {
         load_operands(b, v, dims, step);
       } else {
-        load_matrices<true>(b, v + tile_offset(16 * step + lane % 16, 2 * dims + lane / 16));
+        load_transposed(b, v, step, dims);
       }
       mma(Weight{}, sums + 8 * dims, weights + 4 * step, b);
       mma(Weight{}, sums + 8 * dims + 4, weights + 4 * step, b + 2);

@@ -14,6 +14,13 @@ from tests.harness.endpoints import PATHS, Cluster
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tier too; a skip fails")
+    parser.addoption("--lengthy", action="store_true", help="also the tests of minutes each")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--lengthy"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("lengthy")])
+        items[:] = [x for x in items if not x.get_closest_marker("lengthy")]
 
 
 def pytest_configure():

@@ -45,6 +45,7 @@ def shell(script, folder, device):
     return printed
 
 
+@pytest.mark.second_series
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_transformers_programs_give_the_tokens_of_one_process(request, tmp_path, device):

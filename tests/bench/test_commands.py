@@ -60,6 +60,7 @@ def test_the_other_measures(line, field):
 
 
 @pytest.mark.slow
+@pytest.mark.second_series
 def test_each_conversion_is_timed_beside_like_shapes_and_checked():
     rows = report("bench convert --transport shm --tokens 256 --runs 1")["rows"]
     assert [row["conversion"] for row in rows] == list(CASES)

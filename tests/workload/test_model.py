@@ -125,6 +125,7 @@ def test_an_unknown_model_is_named_without_waiting_for_decode(tmp_path):
 
 
 @pytest.mark.rdma
+@pytest.mark.lengthy
 @pytest.mark.timeout(900)
 def test_tokens_survive_rdma(tmp_path):
     # One process makes the model, asks transformers, and forks the daemons: one import of torch.

@@ -73,6 +73,7 @@ def test_install_pyverbs_links_the_distributions_into_a_new_environment(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.timeout(900)
 def test_install_pyverbs_builds_for_python_3_14_against_the_hosts_library(tmp_path):
     subprocess.run([TOOLS / "python3.14", "-m", "venv", "--without-pip", tmp_path], check=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -80,8 +81,8 @@ def one_of(name: str, value: object, *allowed: str) -> None:
 def scale(name: str, value: float | None, default: float = 1.0) -> float:
     if value is None:
         return default
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}")
+    if not isinstance(value, (float, Real, Tensor)) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive and finite number, not {value!r}")
     return float(value)
 
 

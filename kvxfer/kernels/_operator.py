@@ -49,7 +49,7 @@ class Operator:
         self._plans: dict[tuple[bytes | None, tuple[Any, ...]], Run] = {}
 
         options = [
-            f"{p.annotation.__name__} {p.name}"
+            f"{'SymInt' if p.annotation is int else p.annotation.__name__} {p.name}"
             for p in parameters
             if not _tensor_kinds(p) and p.kind is not p.KEYWORD_ONLY
         ]

@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def attention_kernel(request, monkeypatch):
-    """Runs attention as it chooses, as on large batches, as when decoding, and with Ampere's instructions."""
+    """Runs attention as it chooses, as on large batches, as when decoding, and as on Ampere."""
     describe = gpu.describe
     monkeypatch.setattr(_attention._attention, "_plans", {})
     if request.param == "prefill":

@@ -108,6 +108,7 @@ def test_each_wrong_tensor_is_named(function, spoil):
         (kernels.paged_attention, "v_scale", torch.ones(2)),
         (kernels.paged_attention, "window", 0),
         (kernels.paged_attention, "window", 2.5),
+        (kernels.paged_attention, "window", True),
         (kernels.paged_attention, "block_tables", index(2, 2)),
         (kernels.paged_attention, "layout", "flat"),
         (kernels.paged_attention, "scale", 0.0),
@@ -124,7 +125,8 @@ def test_bad_fp8_scales(scale):
 
 
 @pytest.mark.parametrize(
-    "scale", [0.0, float("nan"), torch.ones(3), half(2), torch.ones(4, 2, 8), torch.ones(4, 8)]
+    "scale",
+    [0.0, float("nan"), [1.0, 2.0], torch.ones(3), half(2), torch.ones(4, 2, 8), torch.ones(4, 8)],
 )
 def test_bad_fp8_scales_in_attention(scale):
     caches = dict.fromkeys(FP8, half(4, 8, 2, 16).to(torch.float8_e4m3fn))

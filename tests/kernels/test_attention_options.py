@@ -44,6 +44,14 @@ def test_fp8_caches(device, dtype, fp8, layout, dim, k_kind, v_kind):
         assert_with_lse(problem, layout, weights)
 
 
+def test_a_head_of_zeros_may_have_a_scale_of_zero(device):
+    problem = Problem(MIXED, device, torch.bfloat16).quantize(E4M3, "head", "head")
+    problem.scales[0][1] = 0
+    for k, _ in problem.kv:
+        k[:, 1] = 0
+    assert_with_lse(problem)
+
+
 def test_fp8_rows_with_room_for_a_scale_beside_each(device):
     """That is how vLLM keeps scales by token, and it leaves rows aligned to four bytes."""
     problem = Problem(MIXED, device, torch.bfloat16, dim=128).quantize(E4M3, "token", "token")

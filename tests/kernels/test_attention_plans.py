@@ -57,6 +57,7 @@ def batch(
         (H100, {"tokens": 1024, "requests": 256}, DECODE),
         (H100, FP8 | {"tokens": 1, "dim": 80, "options": True}, [*DECODE, "merge"]),
         (L40, {"tokens": 1, "dim": 256}, SPLIT),
+        (H100, {"tokens": 767, "requests": 256}, PREFILL),
         (H100, {"block_size": 10}, WHOLE),
         (H100, {"tokens": 1, "dim": 512, "options": True}, SPLIT),
         (H100, FP8 | {"options": True, "alignment": 4}, WHOLE),

@@ -65,7 +65,24 @@ def other_arguments(tokens, device):
     ]
 
 
-CALLS = [(layer, layer_arguments), (other_calls, other_arguments)]
+def fp8_layer(qkv, k_cache, v_cache, table, positions, slots, starts, blocks, contexts, scale):
+    q, k, v = qkv.split([4, 2, 2], dim=1)
+    kernels.rope_store(q, k, v, k_cache, v_cache, table, positions, slots, True, scale, 0.5)
+    options = {"k_scale": scale, "v_scale": 0.5, "window": len(q) - 2, "return_lse": True}
+    out, lse = kernels.paged_attention(q, k_cache, v_cache, starts, blocks, contexts, **options)
+    return torch.cat([out.float(), lse[..., None]], dim=2)
+
+
+def fp8_arguments(tokens, device):
+    qkv, *caches, table, positions, slots, starts, blocks, contexts = layer_arguments(
+        tokens, device
+    )
+    caches = [cache.to(torch.float8_e4m3fn) for cache in caches]
+    scale = torch.tensor([0.25, 0.5], device=device)
+    return [qkv, *caches, table, positions, slots, starts, blocks, contexts, scale]
+
+
+CALLS = [(layer, layer_arguments), (fp8_layer, fp8_arguments), (other_calls, other_arguments)]
 
 
 def assert_same_as_eager(function, run, arguments):
@@ -106,6 +123,30 @@ def test_a_graph_of_16_tokens_writes_only_the_live_rows():
         assert written.nonzero().flatten().tolist() == list(range(8, 8 + live))
         assert_attention(out[:live], attended(*qkv[:live].split([4, 2, 2], dim=1), 64**-0.5))
         assert not out[live:].any()
+
+
+@pytest.mark.gpu
+def test_long_prompts_in_graphs_that_replay_side_by_side_with_new_lengths():
+    """Each call has its own schedule and its own caches, though all share one plan."""
+    runs = []
+    for _ in range(2):
+        q, k, v = torch.randn(3, 1024, 16, 128, device="cuda").half()
+        starts, contexts = ints([0, 1024], "cuda"), ints([1024], "cuda")
+        batch = starts, torch.arange(64, device="cuda")[None], contexts
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = kernels.paged_attention(q, *(x.unflatten(0, (64, 16)) for x in (k, v)), *batch)
+        runs.append((graph, torch.cuda.Stream(), out, batch, (q, k, v)))
+    for live in 1024, 601, 0:
+        for *_, (starts, _, contexts), _ in runs:
+            starts[1] = contexts[0] = live
+        torch.cuda.synchronize()
+        for graph, stream, *_ in runs * 3:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        for _, _, out, _, qkv in runs:
+            assert_attention(out[:live, -1:], attended(*(x[:live, -1:] for x in qkv), 128**-0.5))
+            assert not out[live:].any()
 
 
 @pytest.mark.gpu

@@ -70,13 +70,10 @@ def fp8_cases(settings: Settings) -> Iterator[Case]:
 
 def window_cases(settings: Settings) -> Iterator[Case]:
     """A window, beside full attention over the same contexts."""
-    window, context, requests = (16, 128, 2) if settings.quick else (1024, 32768, 16)
+    window, context, requests = (16, 128, 2) if settings.quick else (1024, 32768, 32)
     for lengths in ([context], [context]), ([1] * requests, [context] * requests):
-        batch = PagedBatch(settings, _LLAMA_3_8B, *lengths)
-        seen = sum(min(n + window - 1, context) for n in batch.queries)
-        moved = batch.q_bytes + seen * batch.token_bytes
-        steps = {OURS: batch.ours(window=window)}
-        yield _case("window", batch, steps, moved=moved, window=window)
+        batch = PagedBatch(settings, _LLAMA_3_8B, *lengths, window)
+        yield _case("window", batch, {OURS: batch.ours(window=window)}, window=window)
 
 
 def _small_case(name: str, batch: PagedBatch) -> Case:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kvxfer import kernels
 from kvxfer.bench.kernels.case import Settings, Step, close, label
 
-_BEYOND_L2 = 256 << 20  # so many bytes need no second set of buffers
+_BEYOND_L2 = 384 << 20  # layers that read so many bytes between them are enough
 _QUERIES_AT_ONCE = 1024  # in plain torch, which may hold all their scores
 
 
@@ -27,7 +27,12 @@ class PagedBatch:
     """Each layer has its own `q`, and a pool `[blocks, 2, tokens, kv_heads, dim]`."""
 
     def __init__(
-        self, settings: Settings, model: Model, queries: list[int], contexts: list[int]
+        self,
+        settings: Settings,
+        model: Model,
+        queries: list[int],
+        contexts: list[int],
+        window: int | None = None,
     ) -> None:
         self.settings, self.queries, self.contexts = settings, queries, contexts
         self.block_size = block = settings.page_len or model.block_size
@@ -36,8 +41,9 @@ class PagedBatch:
         itemsize = (settings.dtype or model.dtype).itemsize
         self.q_bytes = 2 * itemsize * q_shape[0] * q_shape[1] * q_shape[2]  # read, and written
         self.token_bytes = 2 * itemsize * row[0] * row[1]
-        self.bytes = self.q_bytes + sum(contexts) * self.token_bytes
-        self.layers = 1 if self.bytes > _BEYOND_L2 else settings.layers
+        seen = (min(n + (window or c) - 1, c) for n, c in zip(queries, contexts, strict=True))
+        self.bytes = self.q_bytes + sum(seen) * self.token_bytes
+        self.layers = min(settings.layers, -(-_BEYOND_L2 // self.bytes))
 
         counts = [-(-context // block) for context in contexts]
         blocks = max(sum(counts), (512 if settings.quick else 8192) // block)

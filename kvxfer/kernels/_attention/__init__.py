@@ -1,6 +1,7 @@
 """Causal attention straight from a paged cache: the call, and the checks of its arguments."""
 
 import functools
+from numbers import Integral
 from typing import Literal, overload
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from kvxfer.kernels import _checks
 from kvxfer.kernels._attention import gpu, twin
 from kvxfer.kernels._operator import Operator, Run, nothing, on_cpu
-from kvxfer.kernels._views import Attention, is_by_token
+from kvxfer.kernels._views import Attention
 
 _MAX_HEAD_DIM = 512
 
@@ -81,9 +82,9 @@ def paged_attention(
       V `[blocks, kv_heads, v_dim, tokens]`.
 
     The caches have the dtype of `q`, or an fp8 one. Then they stand for `k_cache * k_scale` and
-    `v_cache * v_scale`. A scale is a positive number (1 by default), or a float32 tensor with one
-    element, one for each KV head, or one for each token and KV head. That last is `[blocks, tokens,
-    kv_heads]` for "NHD", and otherwise `[blocks, kv_heads, tokens]`.
+    `v_cache * v_scale`. A scale is a positive number, 1 by default. It may also be a float32 tensor
+    with one such number, one for each KV head, or one for each token and KV head. That last is
+    `[blocks, tokens, kv_heads]` for "NHD", and otherwise `[blocks, kv_heads, tokens]`.
 
     With `window=n`, a query sees itself and the n - 1 tokens before it. Slots and table entries
     that no query sees may hold anything.
@@ -96,7 +97,9 @@ def paged_attention(
         raise ValueError(f"q must be a tensor [tokens, heads, dim], with dim up to {_MAX_HEAD_DIM}")
     if not isinstance(v_cache, Tensor) or v_cache.ndim != 4:
         raise ValueError("v_cache must be a tensor of four axes")
-    if window is not None and (not isinstance(window, int) or window < 1):
+    if window is not None and (
+        type(window) is bool or not isinstance(window, Integral) or window < 1
+    ):
         raise ValueError(f"window must be an int of at least 1, not {window!r}")
     tokens, heads, dim = q.shape
     k_scales, k_number = _tensor_and_number("k_scale", k_scale)
@@ -106,7 +109,7 @@ def paged_attention(
     indexes = cu_query_lens, block_tables, context_lens
     _attention(
         (*indexes, k_scales, v_scales, lse, q, k_cache, v_cache, out),
-        (layout, window or 0, k_scale is not None or v_scale is not None),
+        (layout, int(window or 0), k_scale is not None or v_scale is not None),
         (_checks.scale("scale", scale, dim**-0.5) * k_number, v_number),
     )
     return out if lse is None else (out, lse)
@@ -148,9 +151,10 @@ def _check_scales(tensors: Attention, layout: str) -> None:
     for name, scale in ("k_scale", tensors.k_scale), ("v_scale", tensors.v_scale):
         if scale is not None:
             _checks.dtype(name, scale, [torch.float32])
-            if scale.numel() != 1:
-                _checks.shape(
-                    name, scale, *((blocks, *middle) if is_by_token(scale) else [kv_heads])
+            if scale.numel() != 1 and scale.shape not in [(kv_heads,), (blocks, *middle)]:
+                raise ValueError(
+                    f"{name} must have one element, shape [{kv_heads}] or shape "
+                    f"{[blocks, *middle]}, not {list(scale.shape)}"
                 )
 
 

@@ -22,6 +22,7 @@ from kvxfer.kernels._views import Attention, is_by_token
 
 _MAX_SPLITS = 32
 _KEYS_PER_SPLIT = 256  # at least
+_MAX_SPECULATED = 8
 _PREFILL_KEYS = 512  # below this many, making a schedule costs more than it saves
 _WORK_BYTES, _SCALE_BYTES, _BARRIER_BYTES = 24, 2048, 512
 _DECODE_ROOM = 3
@@ -99,6 +100,10 @@ class _Batch:
             *(self.tokens, self.requests, blocks, longest_context, window),
         ]
 
+    def fewest_tiles(self, rows: int) -> int:
+        """For one KV head, if no request is empty."""
+        return max(math.ceil(self.tokens * self.group / rows), min(self.requests, self.tokens))
+
     def most_tiles(self, rows: int) -> int:
         """For one KV head. Each request, and the padding around them, may end in a short tile."""
         total = self.tokens * self.group
@@ -166,12 +171,9 @@ def _tma_can_read(batch: _Batch) -> bool:
 
 
 def _fills_the_gpu(batch: _Batch, tiling: _Tiling) -> bool:
-    """Whether there are enough full tiles, even if all requests but one have a few queries each."""
-    rows = batch.tokens * batch.group - 32 * (batch.requests - 1)
-    tiles = batch.kv_heads * (rows / (64 * tiling.consumers) + batch.requests - 1)
-    return (
-        rows >= 128 and batch.reach >= _PREFILL_KEYS and tiles >= 0.75 * batch.gpu.multiprocessors
-    )
+    """prefill.cu does not split contexts, so most multiprocessors must get a tile."""
+    tiles = batch.kv_heads * batch.fewest_tiles(64 * tiling.consumers)
+    return batch.reach >= _PREFILL_KEYS and tiles >= 0.75 * batch.gpu.multiprocessors
 
 
 def _decode(batch: _Batch) -> Run | None:
@@ -188,7 +190,13 @@ def _decode(batch: _Batch) -> Run | None:
 
 
 def _has_few_rows(batch: _Batch) -> bool:
-    return batch.tokens * batch.group <= 16 * batch.requests
+    """Whether the requests seem to have up to 16 rows each. A wrong guess costs only time."""
+    each, rest = divmod(batch.tokens, max(batch.requests, 1))
+    if batch.k.itemsize == 1:  # the other kernels are so much slower on fp8 that the mean decides
+        return each * batch.group <= 16
+    # Decoding and speculation give all requests as many queries, and a chunk among them does not.
+    longest = each if rest == 0 and each <= _MAX_SPECULATED else batch.tokens - batch.requests + 1
+    return max(longest, 1) * batch.group <= 16
 
 
 def _general(batch: _Batch) -> Run | None:
@@ -213,7 +221,7 @@ def _split(
     v_parts: int = 1,
 ) -> Run:
     """Cut the contexts, until each multiprocessor has `room` thread blocks. See csrc/partial.h."""
-    busy = max(math.ceil(batch.tokens * batch.group / rows), min(batch.requests, batch.tokens))
+    busy = batch.fewest_tiles(rows)
     wanted = int(room * batch.gpu.multiprocessors) // (busy * batch.kv_heads * v_parts)
     splits = max(1, min(wanted, batch.reach // _KEYS_PER_SPLIT, _MAX_SPLITS))
     attend = batch.launch(

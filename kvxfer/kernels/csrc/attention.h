@@ -91,8 +91,9 @@ struct Work : Request {
 
   // What turns a score into a power of 2, and what multiplies a result.
   INLINE float score_scale(const Params& p) const {
-    return float(p.scale) * LOG2_E *
-           (K_SCALES == BY_HEAD ? p.k_scales[kv_head * p.k_scale_strides.head] : 1);
+    const float own = K_SCALES == BY_HEAD ? p.k_scales[kv_head * p.k_scale_strides.head] : 1;
+    const float scale = float(p.scale) * LOG2_E * own;
+    return scale == 0 ? 1e-37f : scale;  // zero would turn a hidden key's minus infinity into NaN
   }
 
   INLINE float value_scale(const Params& p) const {

@@ -93,21 +93,22 @@ def prepare(
     return Launch(entry_point, primary, function, *geometry, early_start, *arguments).run
 
 
-def tensor_map(pool: Tensor, tokens: int) -> list[int]:
-    """Describe a 16-bit pool to Hopper's TMA, which copies boxes of `tokens` by 64 elements."""
-    cu, axes = driver(), (3, 1, 2, 0)
-    # An axis of one entry may have any stride, but the driver checks it.
-    strides = (pool.stride(i) * pool.itemsize if pool.shape[i] > 1 else 16 for i in axes[1:])
+def tensor_map(pool: Tensor, sizes: list[int], strides: list[int], box: list[int]) -> list[int]:
+    """Describe a 16-bit tensor to Hopper's TMA, which is to swizzle what it copies.
+
+    The contiguous axis comes first, and `strides` are those of the others, in elements.
+    """
+    cu = driver()
     with on_device(pool.device.index):
         encoded = call(
             "cuTensorMapEncodeTiled",
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(axes),
+            len(sizes),
             pool.data_ptr(),
-            [cu.cuuint64_t(pool.shape[i]) for i in axes],
-            [cu.cuuint64_t(stride) for stride in strides],
-            [cu.cuuint32_t(size) for size in (64, tokens, 1, 1)],
-            [cu.cuuint32_t(1) for _ in axes],
+            [cu.cuuint64_t(size) for size in sizes],
+            [cu.cuuint64_t(stride * pool.itemsize) for stride in strides],
+            [cu.cuuint32_t(size) for size in box],
+            [cu.cuuint32_t(1) for _ in sizes],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -3,7 +3,7 @@ import torch
 
 from kvxfer import kernels
 from kvxfer.kernels import _attention
-from kvxfer.kernels._attention import gpu
+from kvxfer.kernels._attention import batch, gpu, prefill
 
 
 @pytest.fixture
@@ -32,14 +32,14 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def attention_kernel(request, monkeypatch):
     """Runs attention as it chooses, as on large batches, as when decoding, and as on Ampere."""
-    describe = gpu.describe
+    describe = batch.describe
     monkeypatch.setattr(_attention._attention, "_plans", {})
     if request.param == "prefill":
         # With few thread blocks, each takes many tiles, as it does in a large batch.
-        monkeypatch.setattr(gpu, "describe", lambda x: describe(x)._replace(multiprocessors=3))
-        monkeypatch.setattr(gpu, "_fills_the_gpu", lambda *_: True)
+        monkeypatch.setattr(batch, "describe", lambda x: describe(x)._replace(multiprocessors=3))
+        monkeypatch.setattr(prefill, "_fills_the_gpu", lambda *_: True)
         monkeypatch.setattr(gpu, "_has_few_rows", lambda _: False)
     elif request.param == "decode":
         monkeypatch.setattr(gpu, "_has_few_rows", lambda _: True)
     elif request.param == "ampere":
-        monkeypatch.setattr(gpu, "describe", lambda x: describe(x)._replace(arch=80))
+        monkeypatch.setattr(batch, "describe", lambda x: describe(x)._replace(arch=80))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvxfer.gpu import nvrtc
-from kvxfer.kernels._attention import gpu
+from kvxfer.kernels._attention import batch, gpu, prefill
 from kvxfer.kernels._launch import SOURCES, Gpu
 from kvxfer.kernels._views import Attention
 
@@ -15,7 +15,7 @@ DECODE, SCALAR = ["decode"], ["attention_scalar"]
 FP8 = {"cache": torch.float8_e4m3fn}
 
 
-def batch(
+def arguments(
     tokens=4096,
     requests=1,
     dim=128,
@@ -82,8 +82,8 @@ def test_each_batch_gets_kernels_that_compile_and_fit(monkeypatch, card, shape, 
         assert shared_bytes <= card.shared_bytes
         launched.append(name)
 
-    monkeypatch.setattr(gpu, "describe", lambda _: card)
-    monkeypatch.setattr(gpu, "tensor_map", lambda *_: [])
-    monkeypatch.setattr(gpu, "prepare", prepare)
-    gpu.plan(*batch(**shape))
+    monkeypatch.setattr(batch, "describe", lambda _: card)
+    monkeypatch.setattr(prefill, "tensor_map", lambda *_: [])
+    monkeypatch.setattr(batch, "prepare", prepare)
+    gpu.plan(*arguments(**shape))
     assert launched == expected

@@ -74,8 +74,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, STAGES == 3 ? 3 : 1)
     advance();
 
     if (has_rows) {
-      softmax.step(scores, weights, sums, p, work, first_row, key,
-                   shared + SCALES_AT + fetcher.scales_offset(key));
+      softmax.step<false>(scores, weights, sums, p, work, first_row, key,
+                          shared + SCALES_AT + fetcher.scales_offset(key));
     }
 
     wait_for_copies<STAGES - 2>();

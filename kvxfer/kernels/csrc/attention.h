@@ -16,6 +16,11 @@ struct ScaleStrides {
   i64 page, token, head;
 };
 
+// Along the axis of a tensor map that runs over both blocks and heads.
+struct SlabSteps {
+  i64 block, head;
+};
+
 struct Params {
   const CU_QUERY_LENS_T* cu_query_lens;
   const BLOCK_TABLES_T* block_tables;
@@ -37,6 +42,7 @@ struct Params {
   i64 tokens, requests, blocks, longest_context, window;
   i64 splits;    // of each context
   i64 capacity;  // of a schedule
+  SlabSteps k_steps, v_steps;
 };
 
 // The tokens before the first request and after the last count as two more requests, numbered -1

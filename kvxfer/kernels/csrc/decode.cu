@@ -132,8 +132,7 @@ INLINE void join(const Partial (*partials)[ROWS], int own, const Params& p, cons
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, K_PANELS <= 2 && V_PANELS <= 2 ? 3 : 1)
-    decode(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS) decode(const __grid_constant__ Params p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const u32 splits = SPLIT ? p.splits : 1, split = blockIdx.x / KV_HEADS % splits;
@@ -164,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, K_PANELS <= 2 && V_PANELS 
     multiply_keys(scores, q, stage);
     const u8* scales =
         shared + SCALES_AT + fetcher.scales_offset(key) + warp * KEYS * sizeof(float);
-    softmax.step(scores, weights, sums, p, work, work.first_row, key + warp * KEYS, scales);
+    softmax.step<true>(scores, weights, sums, p, work, work.first_row, key + warp * KEYS, scales);
     multiply_values(sums, weights, stage + KEYS_BYTES);
     __syncwarp();
     fetch(stage);

@@ -22,8 +22,8 @@ class Fetcher {
   const Params& p;
   const Work& work;
   const int begin, end, v_column;
-  const u32 row = PACKED ? threadIdx.x % 64 : threadIdx.x / 8 * OWN;
-  const u32 column = PACKED ? threadIdx.x / 64 : threadIdx.x % 8;
+  const u32 row = PACKED ? threadIdx.x % 64 : threadIdx.x / 8 % 16 * OWN;
+  const u32 column = PACKED ? threadIdx.x / 64 % 2 : threadIdx.x % 8;
   int key;
   BLOCK_TABLES_T pages[RUNS];
 
@@ -104,12 +104,19 @@ class Fetcher {
     });
   }
 
-  INLINE void copy_scales(u32 to, const float* scales, const ScaleStrides& strides) const {
+  // Of the threads that share OWN keys, each copies one key's scale of K or of V.
+  INLINE void copy_scale(u32 to) const {
+    const u32 i = column % OWN;
+    const bool of_values = column >= OWN;
+    if ((of_values ? V_SCALES : K_SCALES) != BY_TOKEN) return;
+    BLOCK_TABLES_T page = pages[0];
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) {
-      const bool real = known(i / RUN) && seen(key + i);
-      copy_async<4>(to + 4 * (row + i), scales + offset(strides, i / RUN, key + i), real ? 4 : 0);
-    }
+    for (int run = 1; run < RUNS; ++run) page = i == run ? pages[run] : page;
+    const u32 token = (key + i) % BLOCK_SIZE;
+    const float* from = of_values ? p.v_scales + work.in_pool(p.v_scale_strides, page, token)
+                                  : p.k_scales + work.in_pool(p.k_scale_strides, page, token);
+    const bool real = within(page, p.blocks) && seen(key + i);
+    copy_async<4>(to + 4 * (64 * of_values + row + i), from, real ? 4 : 0);
   }
 
   template <class Wide>
@@ -154,10 +161,7 @@ class Fetcher {
       if (!values) {
         copy_rows<K_PANELS>(tile, p.k, p.k_strides, PACKED ? p.k_strides.vector : PER_VECTOR,
                             K_DIM);
-        scales += scales_offset(key - row);
-        if (K_SCALES == BY_TOKEN && column == 0) copy_scales(scales, p.k_scales, p.k_scale_strides);
-        if (V_SCALES == BY_TOKEN && column == 1)
-          copy_scales(scales + SCALE_BYTES / 2, p.v_scales, p.v_scale_strides);
+        copy_scale(scales + scales_offset(key - row));
       } else {
         if (PACKED) {
           copy_packed_values(tile);

@@ -17,10 +17,10 @@ struct Wgmma;
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define TEXT_80 TEXT_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define TEXT_128                                                       \
-  TEXT_80                                                              \
-      ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
-      "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TEXT_128                                                   \
+  TEXT_80                                                          \
+  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, " \
+  "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define ISSUE(NAME, N, BEFORE, AFTER, ...)                                                     \
   if constexpr (ADD)                                                                           \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." NAME "." NAME " {" TEXT_##N \
@@ -121,11 +121,11 @@ struct alignas(64) TensorMap {
 };
 
 // Starts copying the box at these coordinates. What lies outside the tensor arrives as zeros.
-INLINE void copy_box(u32 shared, const TensorMap& map, int x, int y, int z, int w, Barrier landed) {
+INLINE void copy_box(u32 shared, const TensorMap& map, const int (&at)[5], Barrier landed) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
-      "%3, %4, %5}], [%6];" ::"r"(shared),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(landed.address)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(landed.address)
       : "memory");
 }
 

@@ -1,9 +1,9 @@
 // Paged attention for batches with many queries, on Hopper, after FlashAttention 3. One thread
 // block stays on each multiprocessor, and takes tiles from the list that schedule.cu made.
 //
-// Its first warpgroup only loads: one warp each for K, V and Q. The others, the consumers, compute
-// 64 rows each. They take turns at the tensor cores, and each runs the softmax of one tile of keys
-// while its product with the previous values is under way.
+// Its first warpgroup only loads: a warp each for K and V, two for Q. The others, the consumers,
+// compute 64 rows each. They take turns at the tensor cores, and each runs the softmax of one tile
+// of keys while its product with the previous values is under way.
 #include "pipe.h"
 #include "schedule.h"
 #include "softmax.h"
@@ -14,10 +14,10 @@ constexpr int BOXES = KEYS / BOX;  // a box is BOX tokens of one block, which on
 extern __shared__ __align__(1024) u8 shared[];
 
 struct Pipes {
-  using Q = Pipe<1, CONSUMERS * Q_BYTES>;
-  using K = Pipe<K_STAGES, K_BYTES>;
-  using V = Pipe<V_STAGES, V_BYTES>;
-  using Works = Pipe<2, 32>;
+  using Q = Pipe<1, CONSUMERS * Q_BYTES, 32>;
+  using K = Pipe<K_STAGES, K_BYTES, 1>;
+  using V = Pipe<V_STAGES, V_BYTES, 1>;
+  using Works = Pipe<2, 32, 32>;
   static constexpr int WORKS_AT = Q::BYTES + K::BYTES + V::BYTES,
                        BARRIERS_AT = WORKS_AT + Works::BYTES;
 
@@ -53,31 +53,36 @@ struct Keys {
         steps(u32(max(end - first, 1) + KEYS - 1) / KEYS) {}
 };
 
-// Each lane looks up one box's block. A box that is not needed, or is in a block out of range, gets
-// a block outside the tensor, and so arrives as zeros.
-INLINE int block_of_box(const Params& p, const Work& work, const Keys& keys, int first_key) {
+// Each lane looks up one box's slab, which is its head in its block. A box that is not needed, or
+// is in a block out of range, gets one outside the tensor, and so arrives as zeros.
+INLINE int own_slab(const Params& p, const Work& work, const Keys& keys, int first_key,
+                    const SlabSteps& steps) {
   const int lane = threadIdx.x % 32, key = first_key + lane * BOX;
   if (lane >= BOXES || key >= keys.end) return -1;
   const i64 block = work.table(p)[u32(key) / BLOCK_SIZE * p.entry_stride];
-  if (within(block, p.blocks)) return block;
+  if (within(block, p.blocks))
+    return u32(block) * u32(steps.block) + work.kv_head * u32(steps.head);
   count_out_of_range();
   return -1;
 }
 
+// A map's axes are: a panel's elements, eight tokens, panels, eights of tokens, and slabs. If a
+// head ends inside a panel, they are: its elements, tokens, two of no use, and slabs. Then each
+// panel is a copy of its own, which is slower but pads it with zeros.
 template <int PANELS>
-INLINE void copy_boxes(u32 tile, const TensorMap& map, int own_block, int kv_head, int first_key,
+INLINE void copy_boxes(u32 tile, const TensorMap& map, int own_slab, int first_key,
                        Barrier landed) {
   const bool leader = elect_one();
   if (leader) landed.arrive_and_expect(PANELS * PANEL_BYTES);
 #pragma unroll
   for (int box = 0; box < BOXES; ++box) {
-    const int block = __shfl_sync(WARP, own_block, box),
-              token = u32(first_key + box * BOX) % BLOCK_SIZE;
+    const int slab = __shfl_sync(WARP, own_slab, box);
+    const int token = BOX == BLOCK_SIZE ? 0 : u32(first_key + box * BOX) % BLOCK_SIZE;
+    const u32 to = tile + box * BOX / 8 * NEXT_ROWS<PANELS>;
+    if (leader && WHOLE_ROWS) copy_box(to, map, {0, 0, 0, token / 8, slab}, landed);
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      if (leader)
-        copy_box(tile + panel * PANEL_BYTES + box * BOX * 128, map, 64 * panel,
-                 BOX == BLOCK_SIZE ? 0 : token, kv_head, block, landed);
+    for (int panel = 0; panel < PANELS && !WHOLE_ROWS; ++panel) {
+      if (leader) copy_box(to + panel * NEXT_PANEL, map, {64 * panel, token, 0, 0, slab}, landed);
     }
   }
 }
@@ -96,10 +101,9 @@ INLINE void load_keys(const Params& p, const TensorMap& map, Pipes& pipes) {
 
     const Keys keys(p, work);
     for (int step = 0, key = keys.first; step < keys.steps; ++step, key += KEYS) {
-      const int block = block_of_box(p, work, keys, key);
+      const int slab = own_slab(p, work, keys, key, p.k_steps);
       if (leader && step == keys.steps - 1) place = gridDim.x + atomicAdd(&schedule.taken, 1);
-      copy_boxes<K_PANELS>(pipes.k.wait_for_room(), map, block, work.kv_head, key,
-                           pipes.k.filled());
+      copy_boxes<K_PANELS>(pipes.k.wait_for_room(), map, slab, key, pipes.k.filled());
       pipes.k.advance();
     }
     place = __shfl_sync(WARP, place, 0);
@@ -108,9 +112,9 @@ INLINE void load_keys(const Params& p, const TensorMap& map, Pipes& pipes) {
 
 INLINE void clear_rows(u32 tile, int begin, int end) {
   for (int row = begin + threadIdx.x % 32 / 8; row < end; row += 4) {
+    const u32 at = tile + row / 8 * NEXT_ROWS<V_PANELS> + row % 8 * 128 + threadIdx.x % 8 * 16;
 #pragma unroll
-    for (int panel = 0; panel < V_PANELS; ++panel)
-      save_shared(tile + tile_offset(row, 8 * panel + threadIdx.x % 8), {});
+    for (int panel = 0; panel < V_PANELS; ++panel) save_shared(at + panel * NEXT_PANEL, {});
   }
 }
 
@@ -123,13 +127,12 @@ INLINE void load_values(const Params& p, const TensorMap& map, Pipes& pipes) {
     const int used_from = work.first_key(p, 0),
               loaded_until = u32(max(keys.end, 0) + BOX - 1) / BOX * BOX;
     for (int step = 0, key = keys.first; step < keys.steps; ++step, key += KEYS) {
-      const int block = block_of_box(p, work, keys, key);
+      const int slab = own_slab(p, work, keys, key, p.v_steps);
       const int head = used_from - key, tail = work.context - key,
                 tail_end = min(loaded_until - key, KEYS);
       const bool edge = head > 0 || tail < tail_end;
       const u32 tile = pipes.v.wait_for_room();
-      copy_boxes<V_PANELS>(tile, map, block, work.kv_head, key,
-                           edge ? pipes.edge_landed : pipes.v.filled());
+      copy_boxes<V_PANELS>(tile, map, slab, key, edge ? pipes.edge_landed : pipes.v.filled());
       if (!edge) {
         pipes.v.advance();
         continue;
@@ -147,7 +150,7 @@ INLINE void load_queries(const Params& p, Pipes& pipes) {
   for (Work work; pipes.next(work);) {
     const u32 tiles = pipes.q.wait_for_room();
     for (int i = 0; i < CONSUMERS && work.first_row + 64 * i < work.rows(); ++i) {
-      fetch_queries<32>(p, work, work.first_row + 64 * i, tiles + i * Q_BYTES);
+      fetch_queries<64>(p, work, work.first_row + 64 * i, tiles + i * Q_BYTES);
     }
     close_copy_group();
     wait_for_copies<0>();
@@ -214,7 +217,7 @@ INLINE void attend(const Params& p, const Work& work, int warp, Pipes& pipes) {
     if (step + 1 < keys.steps || softmax.totals[0] + softmax.totals[1] < 0) pipes.k.wait();
     finish(sums);
     pipes.v.release();
-    softmax.rescale(sums);
+    if (softmax.base_moved) softmax.rescale(sums);
     round_weights(weights, scores);
   }
   if (!Q_IN_REGISTERS) pipes.q.release();
@@ -242,8 +245,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Pipes pipes;
   if (threadIdx.x == 0) {
     prefetch_map(k_map), prefetch_map(v_map);
-    pipes.q.init(CONSUMER_WARPS), pipes.k.init(CONSUMER_WARPS), pipes.v.init(CONSUMER_WARPS);
-    pipes.works.init(CONSUMER_WARPS + 2);
+    pipes.q.init(2, CONSUMER_WARPS), pipes.k.init(1, CONSUMER_WARPS),
+        pipes.v.init(1, CONSUMER_WARPS);
+    pipes.works.init(1, CONSUMER_WARPS + 3);
     pipes.edge_landed.init(1);
     show_writes_to_wgmma();
   }
@@ -255,7 +259,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     give_up_registers<CONSUMERS == 2 ? 40 : 32>();
     if (warp == 0) load_keys(p, k_map, pipes);
     if (warp == 1) load_values(p, v_map, pipes);
-    if (warp == 2) load_queries(p, pipes);
+    if (warp >= 2) load_queries(p, pipes);
   } else {
     take_registers<CONSUMERS == 2 ? 232 : 160>();
     const int consumer = warp / 4 - 1;

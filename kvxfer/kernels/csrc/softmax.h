@@ -57,7 +57,7 @@ struct Softmax {
   float base[2] = {MINUS_INFINITY, MINUS_INFINITY}, totals[2] = {}, shrink[2];
   bool base_moved;
 
-  // Turns scores into weights. Call `rescale` before they are added to the sums.
+  // Turns scores into weights. If the base moved, `rescale` the sums before adding to them.
   INLINE void weigh(Scores& scores) {
     bool moved = false;
 #pragma unroll
@@ -90,19 +90,20 @@ struct Softmax {
   }
 
   INLINE void rescale(Sums& sums) const {
-    if (!base_moved) return;
 #pragma unroll
     for (int i = 0; i < 32 * V_PANELS; ++i) sums[i] *= shrink[i / 2 % 2];
   }
 
   // All of one step, for a kernel that waits for its products. `scales` are those that `Fetcher`
   // brought.
+  // On short contexts, the branch of LAZY costs more than it saves.
+  template <bool LAZY>
   INLINE void step(Scores& scores, Weights& weights, Sums& sums, const Params& p, const Work& work,
                    int first_row, int first_key, const u8* scales) {
     if (K_SCALES == BY_TOKEN) scale_by_token(scores, scales);
     mask(scores, p, work, first_row, first_key);
     weigh(scores);
-    rescale(sums);
+    if (!LAZY || base_moved) rescale(sums);
     if (V_SCALES == BY_TOKEN) scale_by_token(scores, scales + 64 * sizeof(float));
     round_weights(weights, scores);
   }

@@ -5,6 +5,9 @@
 // conflicts and is the "128-byte swizzle" that Hopper's wgmma reads. Packed V is transposed: a
 // panel is 64 elements of a head by 64 keys.
 //
+// With WHOLE_ROWS, the panels of K and V take turns every eight rows. A run of keys is then one
+// piece of shared memory, which one copy of the TMA can fill.
+//
 // Both kinds of instruction leave results in the same registers. A warp holds 16 rows; of each
 // 8 columns j, a lane has [4j] and [4j + 1] in row lane / 4, and [4j + 2] and [4j + 3] eight rows
 // below, from column 8j + 2 (lane % 4).
@@ -17,6 +20,11 @@ constexpr int V_PARTS = (V_DIM + 255) / 256, V_PANELS = (V_DIM + 64 * V_PARTS - 
 constexpr int Q_PANEL_BYTES = 64 * 128, PANEL_BYTES = KEYS * 128;
 constexpr int Q_BYTES = K_PANELS * Q_PANEL_BYTES, K_BYTES = K_PANELS * PANEL_BYTES,
               V_BYTES = V_PANELS * PANEL_BYTES;
+
+// In K and V, the steps to the next panel, and to the next eight rows.
+constexpr int NEXT_PANEL = WHOLE_ROWS ? 1024 : PANEL_BYTES;
+template <int PANELS>
+constexpr int NEXT_ROWS = WHOLE_ROWS ? 1024 * PANELS : 1024;
 
 // The type of the weights, and of V in its tile.
 using Weight = WEIGHT_T;
@@ -68,7 +76,7 @@ INLINE void copy_vector(u32 to, const void* from, bool real) {
 // zeros.
 template <int THREADS>
 INLINE void fetch_queries(const Params& p, const Work& work, int first_row, u32 tile) {
-#pragma unroll(THREADS == 128 ? 4 : 1)
+#pragma unroll(THREADS / 32)
   for (int i = 0; i < 64; i += THREADS / 8) {
     const int row = threadIdx.x % THREADS / 8 + i;
     const T* from = p.q + work.offset(p.q_strides, first_row + row);
@@ -85,13 +93,13 @@ INLINE void fetch_queries(const Params& p, const Work& work, int first_row, u32 
 #if ARCH == 90
 #include "hopper.h"
 
-// The address, the steps to the next panel and to the next eight rows, and the swizzle mode.
-INLINE u64 descriptor(u32 tile, u32 offset) {
-  return u64(tile / 16 + offset / 16 + (PANEL_BYTES / 16 << 16)) | 64ull << 32 | 1ull << 62;
+// The address, the two steps, and the swizzle mode.
+INLINE u64 descriptor(u32 tile, u32 offset, u64 next_rows) {
+  return u64(tile / 16 + offset / 16 + (NEXT_PANEL / 16 << 16)) | next_rows / 16 << 32 | 1ull << 62;
 }
 
 INLINE u64 left_operand(u32 q, int step) {
-  return descriptor(q, step / 4 * Q_PANEL_BYTES + step % 4 * 32);
+  return descriptor(q, step / 4 * Q_PANEL_BYTES + step % 4 * 32, 1024);
 }
 INLINE const u32* left_operand(const u32* q, int step) { return q + 4 * step; }
 
@@ -99,11 +107,13 @@ INLINE const u32* left_operand(const u32* q, int step) { return q + 4 * step; }
 template <class Queries>
 INLINE void start_scores(Scores& scores, Queries q, u32 k) {
   wgmma_begin();
-  Wgmma<T, KEYS>::issue<false, false>(scores, left_operand(q, 0), descriptor(k, 0));
+  Wgmma<T, KEYS>::issue<false, false>(scores, left_operand(q, 0),
+                                      descriptor(k, 0, NEXT_ROWS<K_PANELS>));
 #pragma unroll
   for (int step = 1; step < K_STEPS; ++step) {
-    Wgmma<T, KEYS>::issue<true, false>(scores, left_operand(q, step),
-                                       descriptor(k, step / 4 * PANEL_BYTES + step % 4 * 32));
+    Wgmma<T, KEYS>::issue<true, false>(
+        scores, left_operand(q, step),
+        descriptor(k, step / 4 * NEXT_PANEL + step % 4 * 32, NEXT_ROWS<K_PANELS>));
   }
   wgmma_commit();
 }
@@ -116,7 +126,8 @@ INLINE void start_sums(Sums& sums, Weights& weights, u32 v) {
   for (int step = 0; step < KEYS / 16; ++step) {
 #pragma unroll
     for (int panel = 0; panel < V_PANELS; panel += 2) {
-      const u64 values = descriptor(v, panel * PANEL_BYTES + step * (PACKED ? 32 : 16 * 128));
+      const u32 offset = panel * NEXT_PANEL + step * (PACKED ? 32 : 2 * NEXT_ROWS<V_PANELS>);
+      const u64 values = descriptor(v, offset, NEXT_ROWS<V_PANELS>);
       if (panel + 1 < V_PANELS) {
         Wgmma<Weight, 128>::issue<true, !PACKED>(sums + 32 * panel, weights + 4 * step, values);
       } else {

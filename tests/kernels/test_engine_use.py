@@ -238,6 +238,7 @@ def test_inference_mode_and_tensors_that_need_gradients(device):
     assert same_bits(layer(*arguments), expected)
 
 
+@pytest.mark.usefixtures("attention_kernel")
 @pytest.mark.parametrize("page", [131_071, 131_072, 262_145])
 def test_offsets_beyond_32_bits(device, page):
     """A page has 16,384 elements, so 131,072 starts at element 2^31. Untouched memory is free."""

@@ -54,6 +54,8 @@ class Fetcher {
     return tile_offset(row, WIDENING * vector + (WIDENING == 2 && !PACKED ? vector / 4 % 2 : 0));
   }
 
+  INLINE u32 packed_dim() const { return PER_VECTOR * column + row % PER_VECTOR; }
+
   // These two call `f` for each vector that this thread copies, with its place in the tile.
   template <int PANELS, class F>
   INLINE void each_of_a_row(int i, F f) const {
@@ -68,10 +70,9 @@ class Fetcher {
 
   template <class F>
   INLINE void each_of_packed_values(F f) const {
-    const u32 dim = PER_VECTOR * column + row % PER_VECTOR;
 #pragma unroll
     for (int ahead = 0; ahead < 64 * V_PANELS; ahead += PER_VECTOR * SPREAD) {
-      f(landing(dim, row / PER_VECTOR) + ahead * 128, dim + ahead);
+      f(landing(packed_dim(), row / PER_VECTOR) + ahead * 128, ahead);
     }
   }
 
@@ -97,10 +98,11 @@ class Fetcher {
   INLINE void copy_packed_values(u32 tile) const {
     const int first = key & -PER_VECTOR;
     const int present = known(0) && seen(first, PER_VECTOR) ? min(end - first, PER_VECTOR) : 0;
-    const Cached* from = p.v + offset(p.v_strides, 0, first) + v_column * p.v_strides.dim;
-    each_of_packed_values([&](u32 to, int dim) {
-      const bool real = V_DIM == 64 * V_PANELS * V_PARTS || v_column + dim < V_DIM;
-      copy_async(tile + to, from + dim * p.v_strides.dim, real ? sizeof(Cached) * present : 0);
+    const int dim = v_column + packed_dim();
+    const Cached* from = p.v + offset(p.v_strides, 0, first) + dim * p.v_strides.dim;
+    each_of_packed_values([&](u32 to, int ahead) {
+      const bool real = V_DIM == 64 * V_PANELS * V_PARTS || dim + ahead < V_DIM;
+      copy_async(tile + to, from + ahead * p.v_strides.dim, real ? sizeof(Cached) * present : 0);
     });
   }
 

@@ -47,8 +47,8 @@ def test_a_rank_whose_tokens_all_lie_in_an_early_chunk_still_ends_with_the_last(
     receiver, early = cluster.receiver(SPEC), rank(cluster, 2, 0, 32)
     receiver.expect("a", DST, TOKENS, timeout=NEVER)
     send(early, receiver, upto=32)
-    until(lambda: receiver.holds(DST[:1], 16))
-    assert not early.on("a", "done") and not receiver.holds(DST[:2], 32)
+    until(lambda: receiver.metric("kvxfer_bytes_total") >= SPEC.block_bytes)
+    assert not early.on("a", "done") and receiver.metric("kvxfer_bytes_total") == SPEC.block_bytes
     early.on("a", "extend", SRC, TOKENS)
     early.ready("a")
     assert early.outcome("a") == "ok" and receiver.holds(DST[:2], 32)

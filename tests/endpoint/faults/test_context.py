@@ -51,4 +51,6 @@ def test_a_rank_whose_tokens_all_lie_in_an_early_chunk_still_ends_with_the_last(
     assert not early.on("a", "done") and receiver.metric("kvxfer_bytes_total") == SPEC.block_bytes
     early.on("a", "extend", SRC, TOKENS)
     early.ready("a")
-    assert early.outcome("a") == "ok" and receiver.holds(DST[:2], 32)
+    assert early.outcome("a") == "ok"
+    receiver.on("a", "cancel")  # its blocks may be read only once it has ended
+    assert receiver.outcome("a") == "cancelled" and receiver.holds(DST[:2], 32)

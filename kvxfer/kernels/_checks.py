@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from numbers import Real
 
 import torch
 from torch import Tensor
@@ -81,7 +80,8 @@ def one_of(name: str, value: object, *allowed: str) -> None:
 def scale(name: str, value: float | None, default: float = 1.0) -> float:
     if value is None:
         return default
-    if not isinstance(value, (float, Real, Tensor)) or not 0 < value < math.inf:
+    is_number = isinstance(value, (float, int)) or hasattr(value, "__float__")
+    if not is_number or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a positive and finite number, not {value!r}")
     return float(value)
 

@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -131,6 +132,13 @@ def test_bad_fp8_scales(scale):
 def test_bad_fp8_scales_in_attention(scale):
     caches = dict.fromkeys(FP8, half(4, 8, 2, 16).to(torch.float8_e4m3fn))
     assert_refused(kernels.paged_attention, "k_scale", caches | {"k_scale": scale})
+
+
+@pytest.mark.parametrize("scale", [2, np.float32(2), np.array(2.0), torch.tensor(2.0)])
+def test_a_scale_may_be_any_kind_of_number(scale):
+    arguments = GOOD[kernels.paged_attention]
+    result = kernels.paged_attention(**arguments, scale=scale)
+    assert torch.equal(result, kernels.paged_attention(**arguments, scale=2.0))
 
 
 def test_a_packed_cache_must_have_the_packed_shapes():

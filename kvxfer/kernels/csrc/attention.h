@@ -45,6 +45,9 @@ struct Params {
   SlabSteps k_steps, v_steps;
 };
 
+// Of a row whose weights, 2^(score - base), add up to `total`.
+INLINE float log_sum_exp(float base, float total) { return (base + log2f(total)) * LN_2; }
+
 // The tokens before the first request and after the last count as two more requests, numbered -1
 // and `requests`, without context. Higher numbers have no queries.
 struct Request {

@@ -34,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
         score *= work.score_scale(p);
         if (K_SCALES == BY_TOKEN) score *= p.k_scales[work.in_pool(p.k_scale_strides, page, token)];
-        if (V_SCALES == BY_TOKEN) value_scale = p.v_scales[work.in_pool(p.v_scale_strides, page, token)];
+        if (V_SCALES == BY_TOKEN)
+          value_scale = p.v_scales[work.in_pool(p.v_scale_strides, page, token)];
       } else {
         count_out_of_range();
       }
@@ -67,5 +68,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (32 * i + lane < V_DIM)
       round_into(out[32 * i + lane], end > 0 ? sums[i] / total * work.value_scale(p) : 0);
   }
-  if (LSE && lane == 0) p.lse[work.out_row(row)] = (highest + log2f(total)) * LN_2;
+  if (LSE && lane == 0) p.lse[work.out_row(row)] = log_sum_exp(highest, total);
 }

@@ -128,7 +128,7 @@ INLINE void join(const Partial (*partials)[ROWS], int own, const Params& p, cons
     Partial& partial = partial_of(p, work, row, split);
     partial.base = base, partial.total = total;
   } else if (LSE) {
-    p.lse[work.out_row(row)] = (base + log2f(total)) * LN_2;
+    p.lse[work.out_row(row)] = log_sum_exp(base, total);
   }
 }
 

@@ -23,5 +23,5 @@ extern "C" __global__ void merge(const __grid_constant__ Params p) {
   }
   if (threadIdx.x < V_DIM)
     round_into(p.out[i64(blockIdx.x) * V_DIM + dim], total == 0 ? 0 : sum / total);
-  if (LSE && threadIdx.x == 0) p.lse[blockIdx.x] = (base + log2f(total)) * LN_2;
+  if (LSE && threadIdx.x == 0) p.lse[blockIdx.x] = log_sum_exp(base, total);
 }

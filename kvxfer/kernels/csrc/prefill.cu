@@ -41,15 +41,14 @@ struct Pipes {
   }
 };
 
-// The keys that a tile's rows see are from `begin` up to `end`. They come in steps of KEYS from
-// `first`, and in one step of zeros if there are none.
+// The keys that a tile's rows see, up to `end`. They come in steps of KEYS from `first`, the start
+// of a box, and in one step of zeros if there are none.
 struct Keys {
-  int begin, end, first, steps;
+  int first, end, steps;
 
   INLINE Keys(const Params& p, const Work& work)
-      : begin(work.first_key(p, work.first_row)),
+      : first(u32(work.first_key(p, work.first_row)) / BOX * BOX),
         end(work.end_key(work.last_row(ROWS))),
-        first(u32(begin) / BOX * BOX),
         steps(u32(max(end - first, 1) + KEYS - 1) / KEYS) {}
 };
 
@@ -186,7 +185,7 @@ INLINE void attend(const Params& p, const Work& work, int warp, Pipes& pipes) {
 #if Q_IN_REGISTERS
   u32 q[4 * K_STEPS];
 #pragma unroll
-  for (int step = 0; step < K_STEPS; ++step) load_queries(q + 4 * step, q_tile, step);
+  for (int step = 0; step < K_STEPS; ++step) load_left_operand(q + 4 * step, q_tile, step);
   pipes.q.release();
 #else
   const u32 q = q_tile;

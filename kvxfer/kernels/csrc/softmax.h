@@ -135,7 +135,7 @@ struct Softmax {
           save_16_bytes(out + ahead, {x[0], x[1], x[2], x[3]});
       }
       if (LSE && row < work.rows() && own_column == 0)
-        p.lse[work.out_row(row)] = (base[half] + log2f(total)) * LN_2;
+        p.lse[work.out_row(row)] = log_sum_exp(base[half], total);
     }
   }
 

@@ -45,7 +45,7 @@ INLINE int own_row(int half) { return 8 * half + threadIdx.x % 32 / 4; }
 INLINE int own_warp() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
 // A warp's 16 rows of Q, from column 16 * `step`, as a left-hand operand.
-INLINE void load_queries(u32* a, u32 q, int step) {
+INLINE void load_left_operand(u32* a, u32 q, int step) {
   const int lane = threadIdx.x % 32;
   load_matrices<false>(a, q + tile_offset<Q_PANEL_BYTES>(threadIdx.x % 128 / 32 * 16 + lane % 16,
                                                          2 * step + lane / 16));
@@ -103,7 +103,7 @@ INLINE u64 left_operand(u32 q, int step) {
 }
 INLINE const u32* left_operand(const u32* q, int step) { return q + 4 * step; }
 
-// `q` is a tile's address, or the registers that `load_queries` filled.
+// `q` is a tile's address, or the registers that `load_left_operand` filled.
 template <class Queries>
 INLINE void start_scores(Scores& scores, Queries q, u32 k) {
   wgmma_begin();
@@ -153,7 +153,7 @@ INLINE void start_scores(Scores& scores, u32 q, u32 k) {
 #pragma unroll
   for (int step = 0; step < K_STEPS; ++step) {
     u32 a[4], b[4];
-    load_queries(a, q, step);
+    load_left_operand(a, q, step);
 #pragma unroll
     for (int keys = 0; keys < KEYS / 16; ++keys) {
       load_operands(b, k, keys, step);

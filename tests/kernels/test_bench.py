@@ -33,6 +33,14 @@ def test_json_has_every_kernel_beside_torch(bench):
     assert appends["8x64x2, 30x3"] == 90 * 8 * 64 * 4 * 4
 
 
+def test_the_flags_of_the_engines_batches(bench):
+    line = "--json --kernel prompts --kernel batches --kernel fp8 --kernel window"
+    report = json.loads(bench(f"{line} --page-len 64 --head-dim 64").stdout)
+    assert list(report["summary"]) == ["prompts", "batches", "fp8", "window"]
+    assert report["cases"][0]["bytes"] == 128 * 2 * (32 + 8) * 64 * 2
+    assert "kvxfer, no window" in report["summary"]["window"]
+
+
 def test_the_table_shows_totals_and_means(bench):
     text = bench("--quick --kernel append --seqlen 64").stdout
     assert all(word in text for word in ("GB/s", "all layers", "geometric mean", "8x8"))

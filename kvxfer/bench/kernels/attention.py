@@ -73,7 +73,7 @@ def window_cases(settings: Settings) -> Iterator[Case]:
     window, context, requests = (16, 128, 2) if settings.quick else (1024, 32768, 32)
     for lengths in ([context], [context]), ([1] * requests, [context] * requests):
         batch = PagedBatch(settings, _LLAMA_3_8B, *lengths, window)
-        yield _case("window", batch, {OURS: batch.ours(window=window)}, window=window)
+        yield _case("window", batch, {OURS: batch.ours(window=window)})
 
 
 def _small_case(name: str, batch: PagedBatch) -> Case:
@@ -114,14 +114,14 @@ def _case(
     batch: PagedBatch,
     steps: dict[str, Step],
     moved: int | None = None,
-    window: int | None = None,
     **more: Any,
 ) -> Case:
-    if batch.settings.quick:  # at full size, plain torch would take most of the run
-        steps.setdefault("torch", batch.plain(window))
-    exact: torch.Tensor = batch.plain(window, torch.float32)(0)
+    # At full size, plain torch would take most of the run.
+    if batch.settings.quick and "torch" not in steps:
+        steps["torch"] = batch.plain(batch.window)
+    exact: torch.Tensor = batch.plain(batch.window, torch.float32)(0)
     expected = dict.fromkeys(steps.values(), exact)
-    if window:
+    if batch.window:
         steps["kvxfer, no window"] = full = batch.ours()
         expected[full] = batch.plain(None, torch.float32)(0)
     return Case(

@@ -35,6 +35,7 @@ class PagedBatch:
         window: int | None = None,
     ) -> None:
         self.settings, self.queries, self.contexts = settings, queries, contexts
+        self.window = window
         self.block_size = block = settings.page_len or model.block_size
         q_shape = sum(queries), model.heads, settings.head_dim
         row = model.kv_heads, settings.head_dim
